@@ -1,0 +1,209 @@
+"""The config container: yacs's, lenient about how a value is written and strict about keys."""
+
+import copy
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+from fvcore.common.config import CfgNode as FvcoreCfgNode
+
+from ..utils.env import default_device
+from ..utils.errors import UserError
+from ..utils.file_io import StrPath
+from ..utils.yaml_io import Unquoted, parse_yaml, read_yaml
+from . import spelling
+from .keys import KEYS, UNSUPPORTED, convert_for_key
+from .overrides import parse_overrides
+from .values import Unset, convert, guess
+
+logger = logging.getLogger(__name__)
+
+_ALL_KEYS = [*KEYS, *UNSUPPORTED]
+_SECTIONS = {key[: dot.start()] for key in _ALL_KEYS for dot in re.finditer(r"\.", key)}
+
+
+class CfgNode(FvcoreCfgNode):
+    """A tree of settings, read and written as attributes."""
+
+    # "SOLVER." in that section of a tree from get_cfg(); None in a node that a project made.
+    _prefix: str | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.is_frozen():
+            raise AttributeError(f"Cannot set {name}: the config is frozen. Call cfg.defrost().")
+        key = None if self._prefix is None else self._prefix + name
+        if key in KEYS or key in UNSUPPORTED:
+            value = convert_for_key(key, value)
+        elif key and name not in self:
+            _check_new_key(key)
+        super().__setattr__(name, value)
+
+    def merge_from_file(self, cfg_filename: StrPath, allow_unsafe: bool = False) -> None:
+        """Merges a YAML file, after its `_BASE_`. No code runs, whatever `allow_unsafe` says."""
+        files = list(_with_bases(os.fspath(cfg_filename), ()))
+        merged = self.clone()
+        for path, settings in files:
+            try:
+                merged._merge(settings, "", merged)
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from None
+        self._adopt(merged)
+
+    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+        merged = self.clone()
+        merged._merge(cfg_other, "", merged)
+        self._adopt(merged)
+
+    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+        """Merges `KEY VALUE` or `KEY=VALUE` pairs, as they come from a command line."""
+        pairs = parse_overrides(cfg_list or [], flatten(self))
+        self.merge_from_other_cfg(dict(pairs))
+
+    @classmethod
+    def load_cfg(cls, cfg_file_obj_or_str: Any) -> "CfgNode":
+        source = cfg_file_obj_or_str
+        return cls(guess(parse_yaml(source if isinstance(source, str) else source.read(), "config")))
+
+    def dump(self, **kwargs: Any) -> str:
+        """YAML that loads back to the same config. A class count that nobody set is left out."""
+        return yaml.safe_dump(to_dict(self), **{"allow_unicode": True, **kwargs})
+
+    def _adopt(self, other: "CfgNode") -> None:
+        """Takes `other`'s values in place, so a merge that fails halfway changes nothing."""
+        if self.is_frozen():
+            raise AttributeError("Cannot merge: the config is frozen. Call cfg.defrost().")
+        for name, value in other.items():
+            if isinstance(value, CfgNode) and isinstance(self.get(name), CfgNode):
+                self[name]._adopt(value)
+            else:
+                self[name] = value
+
+    def _merge(self, settings: Mapping[str, Any], prefix: str, root: "CfgNode") -> None:
+        for name, value in settings.items():
+            name, dot, rest = name.partition(".")
+            value = {rest: value} if dot else value
+            key = prefix + name
+            if name not in self:
+                self._merge_unknown(name, value, key, root)
+            elif not isinstance(self[name], dict):
+                self[name] = _converted(key, value, self[name], is_ours=self._prefix is not None)
+            elif isinstance(value, Mapping):
+                CfgNode._merge(_as_node(self, name), value, key + ".", root)
+            elif value not in ("", None):
+                raise UserError(f"{key} is a section, so it cannot be set to {value!r}.")
+
+    def _merge_unknown(self, name: str, value: Any, key: str, root: "CfgNode") -> None:
+        if self.is_new_allowed():
+            value = guess(copy.deepcopy(value))
+            self[name] = CfgNode(value, new_allowed=True) if isinstance(value, dict) else value
+        elif not root.key_is_deprecated(key):
+            if isinstance(value, Mapping) and value:
+                key += "." + next(iter(flatten(value)), "")
+            advice = spelling.advice_for(key, flatten(root))
+            raise UserError(f"unknown config key {key}. {advice}")
+
+
+def _as_node(parent: CfgNode, name: str) -> CfgNode:
+    """The section `name`, which a project may have made with yacs's or fvcore's class."""
+    section = parent[name]
+    if not isinstance(section, CfgNode):
+        is_open = getattr(section, "is_new_allowed", lambda: True)()
+        parent[name] = CfgNode(section, new_allowed=is_open)
+    return parent[name]
+
+
+def _converted(key: str, value: Any, current: Any, is_ours: bool) -> Any:
+    if is_ours and (key in KEYS or key in UNSUPPORTED):
+        return convert_for_key(key, value)
+    try:
+        return None if value is None else convert(value, current)
+    except ValueError as expected:
+        if guess(value) is None:
+            return None
+        raise UserError(f"{key} takes {expected}, not {guess(value)!r}.") from None
+
+
+def _check_new_key(key: str) -> None:
+    if meant := spelling.certain_match(key, [*_ALL_KEYS, *_SECTIONS]):
+        section, _, name = f"cfg.{key}".rpartition(".")
+        raise UserError(
+            f"cfg.{key} is not a config key. Did you mean cfg.{meant}?\n"
+            f"If it is your project's own key, add it as: {section}[{name!r}] = ..."
+        )
+    if elsewhere := spelling.same_name_elsewhere(key, KEYS):
+        logger.warning("d2lite does not read cfg.%s. Did you mean cfg.%s?", key, elsewhere[0])
+
+
+def _with_bases(path: str, children: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The settings of a file and of those it inherits from, oldest ancestor first."""
+    if os.path.realpath(path) in children:
+        raise UserError(f"{path} inherits from itself through _BASE_.")
+    settings = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} is not a config: it should hold keys such as MODEL and SOLVER.")
+    bases = settings.pop("_BASE_", [])
+    for base in bases if isinstance(bases, list) else [bases]:
+        base = os.path.expanduser(str(base))
+        base = base if "://" in base else os.path.join(os.path.dirname(path), base)
+        yield from _with_bases(base, (*children, os.path.realpath(path)))
+    yield path, settings
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"A": {"B": 1}} becomes {"A.B": 1}."""
+    flat = {}
+    for name, value in tree.items():
+        is_section = isinstance(value, Mapping)
+        flat.update(flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value})
+    return flat
+
+
+def to_dict(value: Any) -> Any:
+    """A config as plain dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: to_dict(item) for key, item in value.items() if not isinstance(item, Unset)}
+    if isinstance(value, list | tuple):
+        return [to_dict(item) for item in value]
+    if hasattr(value, "item"):  # a NumPy scalar
+        return value.item()
+    return str(value) if isinstance(value, Unquoted) else value
+
+
+def from_dict(settings: Mapping[str, Any]) -> CfgNode:
+    """The config that `to_dict` made, with any keys that a project had added."""
+    cfg = get_cfg()
+    cfg.set_new_allowed(True)
+    cfg.merge_from_other_cfg(settings)
+    cfg.set_new_allowed(False)
+    return cfg
+
+
+def thawed(cfg: CfgNode) -> CfgNode:
+    """A copy that may be changed."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    return cfg
+
+
+def get_cfg() -> CfgNode:
+    """A fresh config with every key at its default."""
+    cfg = _section("")
+    for key, definition in (KEYS | UNSUPPORTED).items():
+        *sections, name = key.split(".")
+        node = cfg
+        for section in sections:
+            if section not in node:
+                node[section] = _section(f"{node._prefix}{section}.")
+            node = node[section]
+        node[name] = copy.deepcopy(definition.default)
+    cfg.MODEL.DEVICE = default_device()
+    return cfg
+
+
+def _section(prefix: str) -> CfgNode:
+    node = CfgNode()
+    vars(node)["_prefix"] = prefix
+    return node

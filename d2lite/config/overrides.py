@@ -1,0 +1,65 @@
+"""Splits the end of a command line into config keys and values."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..utils.errors import UserError
+from ..utils.yaml_io import Unquoted
+from .values import unquote
+
+_DOTTED_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)+")
+
+
+def parse_overrides(words: Sequence[Any], known: Collection[str]) -> list[tuple[str, Any]]:
+    remaining = [word for word in words if word != "\\"]
+    pairs = []
+    while remaining:
+        key, equals, value = str(remaining.pop(0)).strip().partition("=")
+        if remaining[:1] == ["="]:
+            remaining.pop(0)
+        if not equals or (not value and remaining and not _starts_pair(remaining[0], known)):
+            if not remaining or _starts_pair(remaining[0], known):
+                raise _no_value(key, pairs, known)
+            value = remaining.pop(0)
+        if isinstance(value, str):
+            value = _whole_value(key, value, remaining, known)
+        pairs.append((key, value))
+    return pairs
+
+
+def _starts_pair(word: Any, known: Collection[str]) -> bool:
+    return isinstance(word, str) and word.partition("=")[0] in known
+
+
+def _whole_value(key: str, value: str, remaining: list[Any], known: Collection[str]) -> str:
+    """Rejoins a list that the shell split at its spaces, and catches a missing space."""
+    while remaining and not _starts_pair(remaining[0], known) and _is_unfinished_list(value):
+        value += f" {remaining.pop(0)}"
+    glued = max((other for other in known if value.endswith(other)), key=len, default=None)
+    has_orphan = bool(remaining) and not _starts_pair(remaining[0], known)
+    if glued and has_orphan and not os.path.exists(value):
+        raise UserError(
+            f"the value of {key}, {value!r}, runs into the next key. Add a space:\n"
+            f"  {key} {value.removesuffix(glued)} {glued} {remaining[0]}"
+        )
+    bare = unquote(value)
+    return Unquoted(value) if bare == value else bare
+
+
+def _is_unfinished_list(text: str) -> bool:
+    is_open = text.count("[") + text.count("(") > text.count("]") + text.count(")")
+    return (is_open and text.startswith(("[", "("))) or text.endswith(",")
+
+
+def _no_value(key: str, pairs: list[tuple[str, Any]], known: Collection[str]) -> UserError:
+    if key in known or _DOTTED_KEY.fullmatch(key):
+        return UserError(f"{key} has no value. Overrides come in pairs: {key} VALUE")
+    if not pairs:
+        return UserError(f"{key!r} is not a config key. Overrides come in pairs: KEY VALUE")
+    previous, value = pairs[-1]
+    return UserError(
+        f"{key!r} follows {previous} {value}, and is not a config key.\n"
+        f'Write a list as {previous} "[{value}, {key}]", and quote a value that has spaces.'
+    )

@@ -1,0 +1,80 @@
+"""A convolution that carries its normalisation and activation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import init
+from .norm import FrozenBatchNorm2d, Norm, get_norm
+
+
+class Conv2d(nn.Conv2d):
+    """torch.nn.Conv2d, followed by `norm` and then `activation` where they are given."""
+
+    def __init__(
+        self,
+        *args: Any,
+        norm: nn.Module | None = None,
+        activation: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.norm = norm
+        self.activation = activation
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, bias, norm = self.weight, self.bias, self.norm
+        if type(norm) is FrozenBatchNorm2d:
+            # Scaling the weights saves two passes over the much larger output.
+            scale, shift = norm.scale_and_shift()
+            bias = shift if bias is None else shift + bias * scale
+            x = self._conv_forward(input, weight * scale[:, None, None, None], bias)
+        else:
+            x = self._conv_forward(input, weight, bias)
+            x = x if norm is None else norm(x)
+        return x if self.activation is None else self.activation(x)
+
+
+def conv_norm(
+    in_channels: int,
+    out_channels: int,
+    kernel_size: int,
+    norm: Norm = None,
+    *,
+    relu: bool = False,
+    initialise: Callable[[Conv2d], Conv2d] = init.msra,
+    **options: Any,
+) -> Conv2d:
+    """A convolution padded to keep the size, with a bias only if no norm follows it."""
+    layer = Conv2d(
+        in_channels,
+        out_channels,
+        kernel_size,
+        padding=options.get("dilation", 1) * (kernel_size // 2),
+        norm=get_norm(norm, out_channels),
+        activation=torch.relu_ if relu else None,
+        **{"bias": not norm, **options},
+    )
+    return initialise(layer)
+
+
+def in_fast_layout(x: torch.Tensor) -> torch.Tensor:
+    """Channels last where convolutions prefer it: on the CPU, and in low precision on a GPU."""
+    is_faster = x.is_cpu or torch.is_autocast_enabled(x.device.type)
+    return x.contiguous(memory_format=torch.channels_last) if is_faster else x
+
+
+class CNNBlockBase(nn.Module):
+    """A block of a backbone that knows its channels and stride, and can be frozen."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
+        super().__init__()
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.stride = stride
+
+    def freeze(self) -> "CNNBlockBase":
+        FrozenBatchNorm2d.convert_frozen_batchnorm(self.requires_grad_(False))
+        return self

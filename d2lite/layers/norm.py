@@ -1,0 +1,119 @@
+"""Normalisation layers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..utils import comm, progress
+from ..utils.errors import choose
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def _scale_and_shift(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    return torch.addcmul(shift.to(x.dtype)[:, None, None], x, scale.to(x.dtype)[:, None, None])
+
+
+class FrozenBatchNorm2d(nn.Module):
+    """BatchNorm whose statistics, weight and bias never change. New, it is the identity."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor
+    running_mean: torch.Tensor
+    running_var: torch.Tensor
+
+    def __init__(self, num_features: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.eps = eps
+        start = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1 - eps}
+        for name, value in start.items():
+            self.register_buffer(name, torch.full((num_features,), value))
+
+    def scale_and_shift(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scale = self.weight * torch.rsqrt(self.running_var + self.eps)
+        return scale, self.bias - self.running_mean * scale
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _scale_and_shift(x, *self.scale_and_shift())
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"
+
+    @classmethod
+    def convert_frozen_batchnorm(cls, module: nn.Module) -> nn.Module:
+        """Replaces every BatchNorm in `module`. Use the result, in case `module` itself is one."""
+        if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
+            frozen = cls(module.num_features, module.eps)
+            frozen.load_state_dict(module.state_dict(), strict=False, assign=True)
+            return frozen
+        for name, child in module.named_children():
+            setattr(module, name, cls.convert_frozen_batchnorm(child))
+        return module
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        with progress.collective("SyncBN"):
+            dist.all_reduce(total, group=comm.groups().batch_norm)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return _SumOverRanks.forward(ctx, gradient)
+
+
+class NaiveSyncBatchNorm(nn.BatchNorm2d):
+    """BatchNorm over the pixels of all ranks, on any device. A rank may have none.
+
+    Ranks count in proportion to their pixels, whatever `stats_mode` says.
+    """
+
+    def __init__(self, *args: Any, stats_mode: str = "", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not self.training or comm.get_world_size() == 1:
+            return super().forward(input)
+        x = input.float()
+        pixels = x.new_full((self.num_features,), x.numel() // self.num_features)
+        local = torch.stack([pixels, x.sum((0, 2, 3)), x.square().sum((0, 2, 3))])
+        count, total, squares = _SumOverRanks.apply(local)
+        count = count.detach()
+        mean = total / count.clamp(min=1)
+        variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
+        self._track(mean.detach(), variance.detach(), count)
+        scale = self.weight * torch.rsqrt(variance + self.eps)
+        return _scale_and_shift(x, scale, self.bias - mean * scale).to(input.dtype)
+
+    def _track(self, mean: torch.Tensor, variance: torch.Tensor, count: torch.Tensor) -> None:
+        if self.running_mean is not None and self.running_var is not None:
+            rate = (count > 0) * (self.momentum or 0.0)
+            self.running_mean.lerp_(mean, rate)
+            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
+
+
+_NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "BN": nn.BatchNorm2d,
+    "FrozenBN": FrozenBatchNorm2d,
+    "GN": lambda channels: nn.GroupNorm(math.gcd(32, channels), channels),
+    "SyncBN": NaiveSyncBatchNorm,
+    "naiveSyncBN": NaiveSyncBatchNorm,
+    "naiveSyncBN_N": NaiveSyncBatchNorm,
+    "nnSyncBN": nn.SyncBatchNorm,
+}
+
+Norm = str | Callable[[int], nn.Module] | None
+
+
+def get_norm(norm: Norm, out_channels: int) -> nn.Module | None:
+    """A layer from a name such as "GN" or from a function of the channels; None from ""."""
+    if not norm:
+        return None
+    return (choose("normalisation", norm, _NORMS) if isinstance(norm, str) else norm)(out_channels)

@@ -1,0 +1,98 @@
+"""Anchors: the reference boxes at every position of a feature map."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..config import CfgNode, configurable
+from ..layers import ShapeSpec
+from ..structures import Boxes
+from ..utils.errors import UserError
+from ..utils.registry import Registry
+
+__all__ = ["ANCHOR_GENERATOR_REGISTRY", "DefaultAnchorGenerator", "build_anchor_generator"]
+
+ANCHOR_GENERATOR_REGISTRY = Registry("ANCHOR_GENERATOR")
+
+
+def build_anchor_generator(cfg: CfgNode, input_shape: list[ShapeSpec]) -> Any:
+    return ANCHOR_GENERATOR_REGISTRY.get(cfg.MODEL.ANCHOR_GENERATOR.NAME)(cfg, input_shape)
+
+
+def _per_level(values: Sequence[Any], levels: int, key: str) -> list[Any]:
+    lists = list(values) if values and isinstance(values[0], Sequence) else [values]
+    if len(lists) not in (1, levels) or not all(lists):
+        raise UserError(
+            f"MODEL.ANCHOR_GENERATOR.{key} is {values}, for {levels} feature levels.\n"
+            "Give one list for all levels, or one list for each."
+        )
+    return lists * (levels // len(lists))
+
+
+@ANCHOR_GENERATOR_REGISTRY.register()
+class DefaultAnchorGenerator(nn.Module):
+    box_dim = 4
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        sizes: Sequence[Any],
+        aspect_ratios: Sequence[Any],
+        strides: Sequence[int],
+        offset: float = 0.5,
+    ) -> None:
+        super().__init__()
+        self.strides = strides
+        self.offset = offset
+        sizes = _per_level(sizes, len(strides), "SIZES")
+        aspect_ratios = _per_level(aspect_ratios, len(strides), "ASPECT_RATIOS")
+        for level, shapes in enumerate(zip(sizes, aspect_ratios)):
+            anchors = self.generate_cell_anchors(*shapes)
+            self.register_buffer(f"cell_anchors_{level}", anchors, persistent=False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: list[ShapeSpec]) -> dict[str, Any]:
+        options = cfg.MODEL.ANCHOR_GENERATOR
+        return {
+            "sizes": options.SIZES,
+            "aspect_ratios": options.ASPECT_RATIOS,
+            "strides": [shape.stride for shape in input_shape],
+            "offset": options.OFFSET,
+        }
+
+    @property
+    def cell_anchors(self) -> list[torch.Tensor]:
+        return list(self.buffers())
+
+    @property
+    def num_anchors(self) -> list[int]:
+        """Anchors per position, for each level."""
+        return [len(anchors) for anchors in self.cell_anchors]
+
+    num_cell_anchors = num_anchors
+
+    def generate_cell_anchors(
+        self,
+        sizes: Sequence[float] = (32, 64, 128, 256, 512),
+        aspect_ratios: Sequence[float] = (0.5, 1, 2),
+    ) -> torch.Tensor:
+        """(A, 4) boxes around the origin, one for each size and ratio."""
+        widths = [(math.sqrt(size**2 / ratio), ratio) for size in sizes for ratio in aspect_ratios]
+        corners = torch.tensor([(width / 2, width * ratio / 2) for width, ratio in widths])
+        return torch.cat([-corners, corners], dim=1)
+
+    def forward(self, features: list[torch.Tensor]) -> list[Boxes]:
+        """For each (N, C, H, W) level, its H * W * A anchors, in that order."""
+        anchors = []
+        for feature, stride, cell in zip(features, self.strides, self.cell_anchors):
+            ys, xs = (
+                (torch.arange(side, device=cell.device) + float(self.offset)) * stride
+                for side in feature.shape[-2:]
+            )
+            centres = torch.cartesian_prod(ys, xs).flip(1).repeat(1, 2)
+            anchors.append(Boxes((centres[:, None] + cell).flatten(0, 1)))
+        return anchors

@@ -1,0 +1,20 @@
+"""Backbones: from images to named feature maps."""
+
+from .base import BACKBONE_REGISTRY, Backbone, build_backbone
+from .fpn import FPN, build_resnet_fpn_backbone
+from .resnet import BasicStem, BottleneckBlock, ResNet, build_resnet_backbone
+from .timm_backbone import TimmBackbone, build_timm_fpn_backbone
+
+__all__ = [
+    "BACKBONE_REGISTRY",
+    "FPN",
+    "Backbone",
+    "BasicStem",
+    "BottleneckBlock",
+    "ResNet",
+    "TimmBackbone",
+    "build_backbone",
+    "build_resnet_backbone",
+    "build_resnet_fpn_backbone",
+    "build_timm_fpn_backbone",
+]

@@ -1,0 +1,135 @@
+"""The feature pyramid network."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ...config import CfgNode
+from ...layers import ShapeSpec, init
+from ...layers.conv import conv_norm
+from ...layers.norm import Norm
+from ...utils.errors import UserError, choose
+from .base import BACKBONE_REGISTRY, Backbone, pick_shapes
+from .resnet import build_resnet_backbone
+
+__all__ = [
+    "FPN",
+    "LastLevelMaxPool",
+    "LastLevelP6P7",
+    "build_resnet_fpn_backbone",
+    "build_retinanet_resnet_fpn_backbone",
+]
+
+
+class FPN(Backbone):
+    """Merges `in_features` from the coarsest down. The output of stride 2**n is named "p<n>".
+
+    `top_block` adds `top_block.num_levels` coarser levels from its `in_feature`.
+    """
+
+    def __init__(
+        self,
+        bottom_up: Backbone,
+        in_features: Sequence[str],
+        out_channels: int,
+        norm: Norm = "",
+        top_block: Any = None,
+        fuse_type: str = "sum",
+    ) -> None:
+        super().__init__()
+        shapes = pick_shapes(bottom_up.output_shape(), in_features, "MODEL.FPN.IN_FEATURES")
+        strides = [shape.stride for shape in shapes]
+        first = int(math.log2(strides[0]))
+        self._levels = range(first, first + len(shapes))
+        if strides != [2**level for level in self._levels]:
+            raise UserError(f"MODEL.FPN.IN_FEATURES have strides {strides}: each must double.")
+        for level, shape in zip(self._levels, shapes):
+            lateral = conv_norm(shape.channels, out_channels, 1, norm, initialise=init.xavier)
+            output = conv_norm(out_channels, out_channels, 3, norm, initialise=init.xavier)
+            self.add_module(f"fpn_lateral{level}", lateral)
+            self.add_module(f"fpn_output{level}", output)
+        self.top_block = top_block
+        self.bottom_up = bottom_up
+        self.in_features = tuple(in_features)
+        self._averages = choose("FPN fuse type", fuse_type, {"sum": False, "avg": True})
+
+        all_levels = range(first, self._levels.stop + (top_block.num_levels if top_block else 0))
+        self._out_feature_strides = {f"p{level}": 2**level for level in all_levels}
+        self._out_features = list(self._out_feature_strides)
+        self._out_feature_channels = dict.fromkeys(self._out_features, out_channels)
+
+    @property
+    def size_divisibility(self) -> int:
+        return math.lcm(2 ** self._levels[-1], self.bottom_up.size_divisibility or 1)
+
+    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        inputs = self.bottom_up(x)
+        outputs = {}
+        coarser = None
+        for level, name in reversed(list(zip(self._levels, self.in_features))):
+            merged = getattr(self, f"fpn_lateral{level}")(inputs[name])
+            if coarser is not None:
+                merged = merged.add_(F.interpolate(coarser, size=merged.shape[-2:]))
+                merged = merged / 2 if self._averages else merged
+            outputs[f"p{level}"] = getattr(self, f"fpn_output{level}")(merged)
+            coarser = merged
+        if self.top_block is not None:
+            extra = self.top_block((outputs | inputs)[self.top_block.in_feature])
+            outputs.update(zip(self._out_features[len(self._levels) :], extra))
+        return {name: outputs[name] for name in self._out_features}
+
+
+class LastLevelMaxPool(nn.Module):
+    """One more level, from every other pixel of the last."""
+
+    num_levels = 1
+
+    def __init__(self, in_feature: str = "p5") -> None:
+        super().__init__()
+        self.in_feature = in_feature
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [F.max_pool2d(x, kernel_size=1, stride=2)]
+
+
+class LastLevelP6P7(nn.Module):
+    """RetinaNet's two more levels, from strided convolutions."""
+
+    num_levels = 2
+
+    def __init__(self, in_channels: int, out_channels: int, in_feature: str = "res5") -> None:
+        super().__init__()
+        self.in_feature = in_feature
+        self.p6 = conv_norm(in_channels, out_channels, 3, stride=2, initialise=init.xavier)
+        self.p7 = conv_norm(out_channels, out_channels, 3, stride=2, initialise=init.xavier)
+
+    def forward(self, c5: torch.Tensor) -> list[torch.Tensor]:
+        sixth = self.p6(c5)
+        return [sixth, self.p7(sixth.relu())]
+
+
+def fpn_over(cfg: CfgNode, bottom_up: Backbone, with_p6_p7: bool = False) -> FPN:
+    """The FPN that `cfg` describes, on any backbone."""
+    options = cfg.MODEL.FPN
+    last = pick_shapes(bottom_up.output_shape(), options.IN_FEATURES, "MODEL.FPN.IN_FEATURES")[-1]
+    top_block = (
+        LastLevelP6P7(last.channels, options.OUT_CHANNELS, options.IN_FEATURES[-1])
+        if with_p6_p7
+        else LastLevelMaxPool(f"p{int(math.log2(last.stride))}")
+    )
+    arguments = (options.IN_FEATURES, options.OUT_CHANNELS, options.NORM)
+    return FPN(bottom_up, *arguments, top_block, options.FUSE_TYPE)
+
+
+@BACKBONE_REGISTRY.register()
+def build_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    return fpn_over(cfg, build_resnet_backbone(cfg, input_shape))
+
+
+@BACKBONE_REGISTRY.register()
+def build_retinanet_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    return fpn_over(cfg, build_resnet_backbone(cfg, input_shape), with_p6_p7=True)

@@ -1,0 +1,193 @@
+"""ResNet and ResNeXt."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ...config import CfgNode
+from ...layers import CNNBlockBase, ShapeSpec
+from ...layers.conv import conv_norm, in_fast_layout
+from ...layers.norm import Norm
+from ...utils.errors import UserError
+from .base import BACKBONE_REGISTRY, Backbone, pick_shapes
+
+__all__ = ["BasicBlock", "BasicStem", "BottleneckBlock", "ResNet", "build_resnet_backbone"]
+
+_BLOCKS_PER_STAGE = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+
+_conv = functools.partial(conv_norm, bias=False)
+
+
+class BasicStem(CNNBlockBase):
+    def __init__(self, in_channels: int = 3, out_channels: int = 64, norm: Norm = "BN") -> None:
+        super().__init__(in_channels, out_channels, stride=4)
+        self.conv1 = _conv(in_channels, out_channels, 7, norm, stride=2)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # The maximum and the ReLU commute, and after pooling there are a quarter of the values.
+        return F.max_pool2d(self.conv1(x), kernel_size=3, stride=2, padding=1).relu_()
+
+
+class _ResidualBlock(CNNBlockBase):
+    def __init__(self, in_channels: int, out_channels: int, stride: int, norm: Norm) -> None:
+        super().__init__(in_channels, out_channels, stride)
+        keeps_shape = in_channels == out_channels and stride == 1
+        self.shortcut = (
+            None if keeps_shape else _conv(in_channels, out_channels, 1, norm, stride=stride)
+        )
+
+    def _add_shortcut(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return residual.add_(x if self.shortcut is None else self.shortcut(x)).relu_()
+
+
+class BasicBlock(_ResidualBlock):
+    """Two 3x3 layers, for depths 18 and 34."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, *, stride: int = 1, norm: Norm = "BN"
+    ) -> None:
+        super().__init__(in_channels, out_channels, stride, norm)
+        self.conv1 = _conv(in_channels, out_channels, 3, norm, relu=True, stride=stride)
+        self.conv2 = _conv(out_channels, out_channels, 3, norm)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._add_shortcut(self.conv2(self.conv1(x)), x)
+
+
+class BottleneckBlock(_ResidualBlock):
+    """1x1, 3x3 and 1x1 layers, for depths from 50."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        bottleneck_channels: int,
+        stride: int = 1,
+        num_groups: int = 1,
+        norm: Norm = "BN",
+        stride_in_1x1: bool = False,
+        dilation: int = 1,
+    ) -> None:
+        super().__init__(in_channels, out_channels, stride, norm)
+        width = bottleneck_channels
+        first, second = (stride, 1) if stride_in_1x1 else (1, stride)
+        self.conv1 = _conv(in_channels, width, 1, norm, relu=True, stride=first)
+        self.conv2 = _conv(
+            width, width, 3, norm, relu=True, stride=second, groups=num_groups, dilation=dilation
+        )
+        self.conv3 = _conv(width, out_channels, 1, norm)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._add_shortcut(self.conv3(self.conv2(self.conv1(x))), x)
+
+
+class ResNet(Backbone):
+    """A stem and stages of blocks, whose outputs are named "stem", "res2", "res3" and so on."""
+
+    def __init__(
+        self,
+        stem: CNNBlockBase,
+        stages: Sequence[Sequence[CNNBlockBase]],
+        *,
+        out_features: Sequence[str] | None = None,
+        freeze_at: int = 0,
+    ) -> None:
+        super().__init__()
+        self.stem = stem
+        shapes = {"stem": ShapeSpec(channels=stem.out_channels, stride=stem.stride)}
+        stride = stem.stride
+        for number, blocks in enumerate(stages, start=2):
+            for block in blocks:
+                stride *= block.stride
+            shapes[f"res{number}"] = ShapeSpec(channels=blocks[-1].out_channels, stride=stride)
+        names = out_features or list(shapes)[-1:]
+        self._shapes = dict(zip(names, pick_shapes(shapes, names, "MODEL.RESNETS.OUT_FEATURES")))
+        self.stage_names = list(shapes)[1 : 1 + max(map(list(shapes).index, names))]
+        for name, blocks in zip(self.stage_names, stages):
+            self.add_module(name, nn.Sequential(*blocks))
+        self.freeze(freeze_at)
+
+    def output_shape(self) -> dict[str, ShapeSpec]:
+        return dict(self._shapes)
+
+    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        x = in_fast_layout(x)
+        features = {}
+        for name in ("stem", *self.stage_names):
+            x = self.get_submodule(name)(x)
+            if name in self._shapes:
+                features[name] = x
+        return features
+
+    def freeze(self, freeze_at: int = 0) -> "ResNet":
+        """Stops training the first `freeze_at` stages, of which the stem is the first."""
+        for name in ("stem", *self.stage_names)[:freeze_at]:
+            for module in list(self.get_submodule(name).modules()):
+                if isinstance(module, CNNBlockBase):
+                    module.freeze()
+        return self
+
+    @staticmethod
+    def make_stage(
+        block_class: Any, num_blocks: int, *, in_channels: int, out_channels: int, **kwargs: Any
+    ) -> list[CNNBlockBase]:
+        """Blocks in a row. An argument named `x_per_block` lists each block's `x`."""
+        columns = {
+            key.removesuffix("_per_block"): value if key.endswith("_per_block") else [value] * num_blocks
+            for key, value in {**kwargs, "out_channels": out_channels}.items()
+        }
+        columns["in_channels"] = [in_channels] + [out_channels] * (num_blocks - 1)
+        return [block_class(**dict(zip(columns, row))) for row in zip(*columns.values())]
+
+
+@BACKBONE_REGISTRY.register()
+def build_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
+    options = cfg.MODEL.RESNETS
+    _check(options)
+    stem = BasicStem(input_shape.channels, options.STEM_OUT_CHANNELS, options.NORM)
+    stages: list[list[CNNBlockBase]] = []
+    for index, length in enumerate(_BLOCKS_PER_STAGE[options.DEPTH]):
+        dilation = options.RES5_DILATION if index == 3 else 1
+        bottleneck = functools.partial(
+            BottleneckBlock,
+            bottleneck_channels=options.NUM_GROUPS * options.WIDTH_PER_GROUP * 2**index,
+            num_groups=options.NUM_GROUPS,
+            stride_in_1x1=options.STRIDE_IN_1X1,
+            dilation=dilation,
+        )
+        stage = ResNet.make_stage(
+            BasicBlock if options.DEPTH < 50 else bottleneck,
+            length,
+            in_channels=(stages[-1][-1] if stages else stem).out_channels,
+            out_channels=options.RES2_OUT_CHANNELS * 2**index,
+            stride_per_block=[2 if index and dilation == 1 else 1] + [1] * (length - 1),
+            norm=options.NORM,
+        )
+        stages.append(stage)
+    freeze_at = cfg.MODEL.BACKBONE.FREEZE_AT
+    return ResNet(stem, stages, out_features=options.OUT_FEATURES, freeze_at=freeze_at)
+
+
+def _check(options: CfgNode) -> None:
+    if options.DEPTH not in _BLOCKS_PER_STAGE:
+        raise UserError(f"MODEL.RESNETS.DEPTH is {options.DEPTH}. Use 18, 34, 50, 101 or 152.")
+    if options.DEPTH >= 50:
+        return
+    if options.RES2_OUT_CHANNELS != options.STEM_OUT_CHANNELS:
+        raise UserError(
+            f"a ResNet-{options.DEPTH}'s res2 is as wide as its stem. "
+            f"Add: MODEL.RESNETS.RES2_OUT_CHANNELS {options.STEM_OUT_CHANNELS}"
+        )
+    if options.NUM_GROUPS != 1 or options.RES5_DILATION != 1:
+        raise UserError("MODEL.RESNETS.NUM_GROUPS and RES5_DILATION need a DEPTH of 50 or more.")

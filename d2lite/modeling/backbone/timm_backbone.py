@@ -1,0 +1,89 @@
+"""Any timm feature extractor as a backbone."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...config import CfgNode
+from ...layers import ShapeSpec
+from ...utils.errors import UnknownName, UserError, import_extra
+from ..pixel_format import warn_if_unlike
+from .base import BACKBONE_REGISTRY, Backbone
+from .fpn import FPN, fpn_over
+
+_STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
+
+
+class TimmBackbone(Backbone):
+    """Offers "res2" to "res5", of strides 4 to 32, whatever the model calls its stages.
+
+    Where the model has no stage of a stride, as a plain ViT has not, its nearest is resampled.
+    """
+
+    def __init__(
+        self, name: str, *, pretrained: bool = True, in_channels: int = 3, freeze_bn: bool = True
+    ) -> None:
+        super().__init__()
+        timm = import_extra("timm", "build_timm_fpn_backbone")
+        if ":" not in name and not timm.is_model(name):
+            raise UnknownName.among("timm model (MODEL.TIMM.NAME)", name, timm.list_models())
+        self.model = _create(timm, name, pretrained=pretrained, in_chans=in_channels)
+        if freeze_bn:
+            timm.layers.freeze_batch_norm_2d(self.model)
+        info = self.model.feature_info
+        self._native_strides = info.reduction()
+        self._sources = {name: _nearest(info.reduction(), s) for name, s in _STRIDES.items()}
+        self._out_features = list(_STRIDES)
+        self._out_feature_strides = dict(_STRIDES)
+        self._out_feature_channels = {n: info.channels()[i] for n, i in self._sources.items()}
+
+    @property
+    def size_divisibility(self) -> int:
+        return math.lcm(*self._native_strides)
+
+    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        maps = self.model(x)
+        if getattr(self.model, "output_fmt", "NCHW") == "NHWC":
+            maps = [feature.permute(0, 3, 1, 2) for feature in maps]
+        features = {}
+        for name, index in self._sources.items():
+            size = tuple(-(-side // _STRIDES[name]) for side in x.shape[-2:])
+            fits = maps[index].shape[-2:] == size
+            features[name] = maps[index] if fits else F.interpolate(maps[index], size, mode="bilinear")
+        return features
+
+
+def _nearest(strides: list[int], wanted: int) -> int:
+    """The deepest stage among those whose stride is closest to `wanted`."""
+    return min(range(len(strides)), key=lambda i: (abs(math.log2(strides[i] / wanted)), -i))
+
+
+def _create(timm: Any, name: str, **options: Any) -> Any:
+    try:
+        # Transformers take images of any size only when asked to, each family in its own words.
+        for any_size in ({"dynamic_img_size": True}, {"strict_img_size": False}):
+            with suppress(TypeError):
+                model = timm.create_model(name, features_only=True, **any_size, **options)
+                if model.pretrained_cfg.get("fixed_input_size"):
+                    return model
+        return timm.create_model(name, features_only=True, **options)
+    except (RuntimeError, OSError) as error:
+        raise UserError(f"timm cannot make a feature extractor of {name!r}: {error}") from error
+
+
+@BACKBONE_REGISTRY.register()
+def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    options = cfg.MODEL.TIMM
+    pretrained = options.PRETRAINED and not cfg.MODEL.WEIGHTS
+    bottom_up = TimmBackbone(
+        options.NAME,
+        pretrained=pretrained,
+        in_channels=input_shape.channels,
+        freeze_bn=options.NORM == "FrozenBN",
+    )
+    if pretrained:
+        warn_if_unlike(cfg, options.NAME, bottom_up.model.pretrained_cfg)
+    return fpn_over(cfg, bottom_up, with_p6_p7=cfg.MODEL.META_ARCHITECTURE == "RetinaNet")

@@ -1,0 +1,72 @@
+"""Boxes as offsets from reference boxes, and the loss on those offsets."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torchvision import ops
+
+from ..utils.errors import choose
+
+__all__ = ["Box2BoxTransform"]
+
+_OVERLAP_LOSSES = {
+    "giou": ops.generalized_box_iou_loss,
+    "diou": ops.distance_box_iou_loss,
+    "ciou": ops.complete_box_iou_loss,
+}
+
+
+def _centres_and_sizes(boxes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    sizes = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + 0.5 * sizes, sizes
+
+
+class Box2BoxTransform:
+    """Deltas are (dx, dy, dw, dh): a shift in box sizes and a log scale, each times its weight."""
+
+    def __init__(self, weights: Sequence[float], scale_clamp: float = math.log(1000 / 16)) -> None:
+        self.weights = weights
+        self.scale_clamp = scale_clamp
+
+    def get_deltas(self, src_boxes: torch.Tensor, target_boxes: torch.Tensor) -> torch.Tensor:
+        """The (..., 4) deltas that move each source box onto its target."""
+        centres, sizes = _centres_and_sizes(src_boxes)
+        target_centres, target_sizes = _centres_and_sizes(target_boxes)
+        deltas = torch.cat([(target_centres - centres) / sizes, (target_sizes / sizes).log()], -1)
+        return deltas * self._weights_like(deltas)
+
+    def apply_deltas(self, deltas: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        """(..., K * 4) boxes: K sets of deltas applied to each of the (..., 4) boxes."""
+        deltas = deltas.float().unflatten(-1, (-1, 4))
+        shifts, log_scales = (deltas / self._weights_like(deltas)).split(2, dim=-1)
+        centres, sizes = _centres_and_sizes(boxes.float().unsqueeze(-2))
+        centres = shifts * sizes + centres
+        halves = 0.5 * (log_scales.clamp(max=self.scale_clamp).exp() * sizes)
+        return torch.cat([centres - halves, centres + halves], dim=-1).flatten(-2)
+
+    def _weights_like(self, deltas: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(self.weights, dtype=deltas.dtype).to(deltas.device, non_blocking=True)
+
+
+def box_loss_sum(
+    transform: Box2BoxTransform,
+    deltas: torch.Tensor,
+    references: torch.Tensor,
+    targets: torch.Tensor,
+    is_object: torch.Tensor,
+    kind: str,
+    beta: float,
+) -> torch.Tensor:
+    """The loss of (..., 4) deltas, summed where `is_object`."""
+    # Masking, unlike selecting, never waits for a GPU. A unit box keeps the masked rows finite.
+    unit_box = (torch.arange(4, device=deltas.device) // 2).float()
+    references, targets = (torch.where(is_object[..., None], b, unit_box) for b in (references, targets))
+    if kind == "smooth_l1":
+        wanted = transform.get_deltas(references, targets)
+        losses = F.smooth_l1_loss(deltas.float(), wanted, reduction="none", beta=beta).sum(-1)
+    else:
+        overlap_loss = choose("box loss", kind, _OVERLAP_LOSSES)
+        losses = overlap_loss(transform.apply_deltas(deltas, references), targets)
+    return (losses * is_object).sum()

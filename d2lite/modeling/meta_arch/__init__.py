@@ -1,0 +1,7 @@
+"""Whole models: from a list of images to losses or detections."""
+
+from .base import META_ARCH_REGISTRY, build_model
+from .rcnn import GeneralizedRCNN
+from .retinanet import RetinaNet
+
+__all__ = ["META_ARCH_REGISTRY", "GeneralizedRCNN", "RetinaNet", "build_model"]

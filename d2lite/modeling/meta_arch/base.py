@@ -1,0 +1,75 @@
+"""What whole models share: their inputs, and their outputs at the original image size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config import CfgNode
+from ...structures import ImageList, Instances
+from ...utils.errors import UserError
+from ...utils.registry import Registry
+from ..backbone import Backbone
+from ..postprocessing import detector_postprocess
+
+META_ARCH_REGISTRY = Registry("META_ARCH")
+
+Inputs = Sequence[dict[str, Any]]
+
+
+def build_model(cfg: CfgNode) -> nn.Module:
+    """The model that `cfg` describes, on its device, with fresh weights."""
+    device = torch.device(cfg.MODEL.DEVICE)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            f"MODEL.DEVICE is {cfg.MODEL.DEVICE}, but PyTorch sees no GPU here.\n"
+            "To run on the CPU, add: MODEL.DEVICE cpu"
+        )
+    return META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)(cfg).to(device)
+
+
+class Detector(nn.Module):
+    """Each input is a dict with a (C, H, W) "image"; in training, its true "instances"; and
+    optionally the "height" and "width" that detections are to be scaled to.
+    """
+
+    pixel_mean: torch.Tensor
+    pixel_std: torch.Tensor
+
+    def __init__(
+        self, backbone: Backbone, pixel_mean: Sequence[float], pixel_std: Sequence[float]
+    ) -> None:
+        super().__init__()
+        if len(pixel_mean) != len(pixel_std):
+            raise UserError("MODEL.PIXEL_MEAN and MODEL.PIXEL_STD need one value per channel each.")
+        self.backbone = backbone
+        for name, values in (("pixel_mean", pixel_mean), ("pixel_std", pixel_std)):
+            self.register_buffer(name, torch.tensor(values).float()[:, None, None], persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
+        """Normalises and pads."""
+        images = (each["image"].to(self.device, non_blocking=True) for each in batched_inputs)
+        normalised = [(image - self.pixel_mean).div_(self.pixel_std) for image in images]
+        return ImageList.from_tensors(normalised, self.backbone.size_divisibility)
+
+    def _targets(self, batched_inputs: Inputs) -> list[Instances]:
+        if any("instances" not in each for each in batched_inputs):
+            raise UserError(
+                'the model is in training mode, and its inputs have no "instances".\n'
+                "To predict, call model.eval(). For losses, use DatasetMapper(cfg, is_train=True)."
+            )
+        return [each["instances"].to(self.device, non_blocking=True) for each in batched_inputs]
+
+    @staticmethod
+    def _postprocess(
+        instances: list[Instances], batched_inputs: Inputs, image_sizes: list[tuple[int, int]]
+    ) -> list[dict[str, Instances]]:
+        return [
+            {"instances": detector_postprocess(found, given.get("height", h), given.get("width", w))}
+            for found, given, (h, w) in zip(instances, batched_inputs, image_sizes)
+        ]

@@ -1,0 +1,227 @@
+"""RetinaNet: a one-stage detector that classifies every anchor, under the focal loss."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.ops import sigmoid_focal_loss
+
+from ...config import CfgNode, configurable
+from ...layers import RunningAverage, ShapeSpec, batched_nms, cat, get_norm, init
+from ...layers.norm import Norm
+from ...structures import Boxes, Instances, pairwise_iou
+from ...utils.event_storage import record
+from ..anchor_generator import build_anchor_generator
+from ..backbone import Backbone, build_backbone
+from ..backbone.base import pick_shapes
+from ..box_regression import Box2BoxTransform, box_loss_sum
+from ..matcher import Matcher, matched_classes, matched_rows
+from ..proposal_generator.rpn import Tensors, per_anchor
+from ..proposal_generator.rpn_head import anchors_per_position
+from .base import META_ARCH_REGISTRY, Detector, Inputs
+
+__all__ = ["RetinaNet", "RetinaNetHead"]
+
+
+def _conv3x3(in_channels: int, out_channels: int) -> nn.Conv2d:
+    return init.normal(nn.Conv2d(in_channels, out_channels, 3, padding=1), std=0.01)
+
+
+def _tower(widths: Sequence[int], norm: Norm) -> nn.Sequential:
+    layers: list[nn.Module | None] = []
+    for before, after in itertools.pairwise(widths):
+        layers += [_conv3x3(before, after), get_norm(norm, after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*(layer for layer in layers if layer is not None))
+
+
+class RetinaNetHead(nn.Module):
+    """Two towers that all levels share: one for class logits, one for box deltas."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        input_shape: list[ShapeSpec],
+        num_classes: int,
+        num_anchors: int,
+        conv_dims: Sequence[int],
+        norm: Norm = "",
+        prior_prob: float = 0.01,
+    ) -> None:
+        super().__init__()
+        widths = [input_shape[0].channels, *conv_dims]
+        self.cls_subnet, self.bbox_subnet = _tower(widths, norm), _tower(widths, norm)
+        self.cls_score = _conv3x3(widths[-1], num_anchors * num_classes)
+        self.bbox_pred = _conv3x3(widths[-1], num_anchors * 4)
+        prior_logit = math.log(prior_prob / (1 - prior_prob))
+        nn.init.constant_(self.cls_score.get_parameter("bias"), prior_logit)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: list[ShapeSpec]) -> dict[str, Any]:
+        options = cfg.MODEL.RETINANET
+        return {
+            "input_shape": input_shape,
+            "num_classes": int(options.NUM_CLASSES),
+            "num_anchors": anchors_per_position(cfg, input_shape),
+            "conv_dims": [input_shape[0].channels] * options.NUM_CONVS,
+            "norm": options.NORM,
+            "prior_prob": options.PRIOR_PROB,
+        }
+
+    def forward(self, features: Tensors) -> tuple[Tensors, Tensors]:
+        """For each level, (N, A * K, H, W) logits; and for each, (N, A * 4, H, W) deltas."""
+        logits = [self.cls_score(self.cls_subnet(level)) for level in features]
+        return logits, [self.bbox_pred(self.bbox_subnet(level)) for level in features]
+
+
+@META_ARCH_REGISTRY.register()
+class RetinaNet(Detector):
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        head: nn.Module,
+        head_in_features: Sequence[str],
+        anchor_generator: nn.Module,
+        box2box_transform: Box2BoxTransform,
+        anchor_matcher: Matcher,
+        num_classes: int,
+        focal_loss_alpha: float = 0.25,
+        focal_loss_gamma: float = 2.0,
+        smooth_l1_beta: float = 0.0,
+        box_reg_loss_type: str = "smooth_l1",
+        test_score_thresh: float = 0.05,
+        test_topk_candidates: int = 1000,
+        test_nms_thresh: float = 0.5,
+        max_detections_per_image: int = 100,
+        pixel_mean: Sequence[float],
+        pixel_std: Sequence[float],
+        vis_period: int = 0,
+        input_format: str = "BGR",
+    ) -> None:
+        super().__init__(backbone, pixel_mean, pixel_std)
+        self.head = head
+        self.head_in_features = head_in_features
+        self.anchor_generator = anchor_generator
+        self.box2box_transform = box2box_transform
+        self.anchor_matcher = anchor_matcher
+        self.num_classes = num_classes
+        self.focal_loss_alpha = focal_loss_alpha
+        self.focal_loss_gamma = focal_loss_gamma
+        self.smooth_l1_beta = smooth_l1_beta
+        self.box_reg_loss_type = box_reg_loss_type
+        self.test_score_thresh = test_score_thresh
+        self.test_topk_candidates = test_topk_candidates
+        self.test_nms_thresh = test_nms_thresh
+        self.max_detections_per_image = max_detections_per_image
+        self.vis_period = vis_period
+        self.input_format = input_format
+        # The count of object anchors varies too much between batches to divide by directly.
+        self.loss_normalizer = RunningAverage(initial=100)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        options, backbone = cfg.MODEL.RETINANET, build_backbone(cfg)
+        key = "MODEL.RETINANET.IN_FEATURES"
+        shapes = pick_shapes(backbone.output_shape(), options.IN_FEATURES, key)
+        return {
+            "backbone": backbone,
+            "head": RetinaNetHead(cfg, shapes),
+            "head_in_features": options.IN_FEATURES,
+            "anchor_generator": build_anchor_generator(cfg, shapes),
+            "box2box_transform": Box2BoxTransform(options.BBOX_REG_WEIGHTS),
+            "anchor_matcher": Matcher(options.IOU_THRESHOLDS, options.IOU_LABELS, True),
+            "num_classes": int(options.NUM_CLASSES),
+            "focal_loss_alpha": options.FOCAL_LOSS_ALPHA,
+            "focal_loss_gamma": options.FOCAL_LOSS_GAMMA,
+            "smooth_l1_beta": options.SMOOTH_L1_LOSS_BETA,
+            "box_reg_loss_type": options.BBOX_REG_LOSS_TYPE,
+            "test_score_thresh": options.SCORE_THRESH_TEST,
+            "test_topk_candidates": options.TOPK_CANDIDATES_TEST,
+            "test_nms_thresh": options.NMS_THRESH_TEST,
+            "max_detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "vis_period": cfg.VIS_PERIOD,
+            "input_format": cfg.INPUT.FORMAT,
+        }
+
+    def forward(self, batched_inputs: Inputs) -> Any:
+        """In training, a dict of losses. Otherwise, {"instances": detections} for each image."""
+        images = self.preprocess_image(batched_inputs)
+        features = self.backbone(images.tensor)
+        levels = [features[name] for name in self.head_in_features]
+        anchors = self.anchor_generator(levels)
+        logit_maps, delta_maps = self.head(levels)
+        logits = [per_anchor(level, self.num_classes) for level in logit_maps]
+        deltas = [per_anchor(level, 4) for level in delta_maps]
+        if self.training:
+            classes, targets = self.label_anchors(anchors, self._targets(batched_inputs))
+            return self.losses(anchors, logits, classes, deltas, targets)
+        found = [
+            self._detect(anchors, [x[image] for x in logits], [x[image] for x in deltas], size)
+            for image, size in enumerate(images.image_sizes)
+        ]
+        return self._postprocess(found, batched_inputs, images.image_sizes)
+
+    @torch.no_grad()
+    def label_anchors(
+        self, anchors: list[Boxes], gt_instances: list[Instances]
+    ) -> tuple[Tensors, Tensors]:
+        """Per image: every anchor's class (`num_classes` is background, -1 ignored) and box."""
+        all_anchors = Boxes.cat(anchors)
+        classes, targets = [], []
+        for truth in gt_instances:
+            matches, labels = self.anchor_matcher(pairwise_iou(truth.gt_boxes, all_anchors))
+            classes.append(matched_classes(truth.gt_classes, matches, labels, self.num_classes))
+            targets.append(matched_rows(truth.gt_boxes.tensor, matches))
+        return classes, targets
+
+    def losses(
+        self,
+        anchors: list[Boxes],
+        pred_logits: Tensors,
+        gt_labels: Tensors,
+        pred_anchor_deltas: Tensors,
+        gt_boxes: Tensors,
+    ) -> dict[str, torch.Tensor]:
+        classes = torch.stack(gt_labels)
+        is_object = (classes >= 0) & (classes < self.num_classes)
+        record("num_pos_anchors", is_object.sum() / len(classes))
+        normalizer = self.loss_normalizer(is_object.sum().clamp(min=1))
+        logits = cat(pred_logits, dim=1).float()
+        wanted = F.one_hot(classes.clamp(min=0), self.num_classes + 1)[..., :-1].float()
+        focal = sigmoid_focal_loss(logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma)
+        box_loss = box_loss_sum(
+            self.box2box_transform,
+            cat(pred_anchor_deltas, dim=1),
+            Boxes.cat(anchors).tensor,
+            torch.stack(gt_boxes),
+            is_object,
+            self.box_reg_loss_type,
+            self.smooth_l1_beta,
+        )
+        class_loss = (focal.sum(-1) * (classes >= 0)).sum()
+        return {"loss_cls": class_loss / normalizer, "loss_box_reg": box_loss / normalizer}
+
+    def _detect(
+        self, anchors: list[Boxes], logits: Tensors, deltas: Tensors, size: tuple[int, int]
+    ) -> Instances:
+        by_level = []
+        for level_anchors, level_logits, level_deltas in zip(anchors, logits, deltas):
+            scores = level_logits.float().sigmoid()
+            rows, classes = (scores > self.test_score_thresh).nonzero().unbind(1)
+            scores, best = scores[rows, classes].topk(min(self.test_topk_candidates, len(rows)))
+            rows = rows[best]
+            boxes = self.box2box_transform.apply_deltas(level_deltas[rows], level_anchors.tensor[rows])
+            by_level.append(
+                Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes[best])
+            )
+        found = Instances.cat(by_level)
+        kept = batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, self.test_nms_thresh)
+        return found[kept[: self.max_detections_per_image]]

@@ -1,0 +1,59 @@
+"""Pools a fixed-size feature map for each box, from the pyramid level that suits its size."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torchvision.ops import RoIPool
+
+from ..layers import ROIAlign, cat
+from ..structures import Boxes
+from ..utils.errors import UnknownName, UserError
+
+__all__ = ["ROIPooler"]
+
+
+class ROIPooler(nn.Module):
+    """`scales` are 1/stride. A box of `canonical_box_size` pixels uses `canonical_level`."""
+
+    def __init__(
+        self,
+        output_size: int | tuple[int, int],
+        scales: Sequence[float],
+        sampling_ratio: int,
+        pooler_type: str,
+        canonical_box_size: int = 224,
+        canonical_level: int = 4,
+    ) -> None:
+        super().__init__()
+        size = (output_size, output_size) if isinstance(output_size, int) else output_size
+        self.output_size = size
+        self.min_level = round(-math.log2(scales[0]))
+        self.canonical_box_size = canonical_box_size
+        self.canonical_level = canonical_level
+        if list(scales) != [0.5 ** (self.min_level + i) for i in range(len(scales))]:
+            strides = [round(1 / scale) for scale in scales]
+            raise UserError(f"ROI_HEADS.IN_FEATURES have strides {strides}: each must double.")
+        types = ("ROIAlignV2", "ROIAlign", "ROIPool")
+        if pooler_type not in types:
+            raise UnknownName.among("pooler type", pooler_type, types)
+        self.level_poolers = nn.ModuleList(
+            RoIPool(size, scale)
+            if pooler_type == "ROIPool"
+            else ROIAlign(size, scale, sampling_ratio, aligned=pooler_type == "ROIAlignV2")
+            for scale in scales
+        )
+
+    def forward(self, x: list[torch.Tensor], box_lists: list[Boxes]) -> torch.Tensor:
+        """From (N, C, H, W) levels and N images' boxes to (boxes, C, *output_size)."""
+        boxes = Boxes.cat(box_lists)
+        images = cat([b.tensor.new_full((len(b), 1), i) for i, b in enumerate(box_lists)])
+        octaves = torch.log2(boxes.area().sqrt() / self.canonical_box_size + 1e-8)
+        levels = (self.canonical_level + octaves).floor().nan_to_num() - self.min_level
+        levels, order = levels.clamp(0, len(x) - 1).long().sort(stable=True)
+        counts = (levels[:, None] == torch.arange(len(x), device=levels.device)).sum(0)
+        rois = torch.cat([images, boxes.tensor], dim=1)[order].split(counts.tolist())
+        # Levels with no box are pooled too, so that every rank's graph has the same layers.
+        pooled = cat([pool(*inputs) for pool, *inputs in zip(self.level_poolers, x, rois)])
+        return pooled.contiguous().index_select(0, order.argsort())

@@ -1,0 +1,31 @@
+"""From the size that the model saw back to the size of the original image."""
+
+import copy
+
+import torch
+
+from ..structures import Instances
+from ..structures.roi_masks import PendingMasks
+
+__all__ = ["detector_postprocess"]
+
+
+def detector_postprocess(
+    results: Instances, output_height: int, output_width: int, mask_threshold: float = 0.5
+) -> Instances:
+    """Rescales boxes and keypoints, drops empty boxes, and turns masks into (N, H, W) bool."""
+    size = (int(output_height), int(output_width))
+    scale_x, scale_y = size[1] / results.image_size[1], size[0] / results.image_size[0]
+    fields = copy.copy(results.get_fields())
+    name = "pred_boxes" if "pred_boxes" in fields else "proposal_boxes"
+    boxes = fields[name] = fields[name].clone()
+    boxes.scale(scale_x, scale_y)
+    boxes.clip(size)
+    if "pred_masks" in fields:
+        probabilities = getattr(fields["pred_masks"], "tensor", fields["pred_masks"])
+        probabilities = probabilities.flatten(0, -3)  # (N, 1, M, M) or (N, M, M)
+        fields["pred_masks"] = PendingMasks(probabilities, boxes.tensor, size, mask_threshold)
+    if "pred_keypoints" in fields:
+        x, y, score = fields["pred_keypoints"].unbind(-1)
+        fields["pred_keypoints"] = torch.stack([x * scale_x, y * scale_y, score], dim=-1)
+    return Instances(size, **fields)[boxes.nonempty()]

@@ -1,0 +1,232 @@
+"""The region proposal network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ...config import CfgNode, configurable
+from ...layers import ShapeSpec, batched_nms, cat
+from ...structures import Boxes, ImageList, Instances, pairwise_iou
+from ...utils.event_storage import record
+from ...utils.registry import Registry
+from ..anchor_generator import build_anchor_generator
+from ..backbone.base import pick_shapes
+from ..box_regression import Box2BoxTransform, box_loss_sum
+from ..matcher import Matcher, matched_rows
+from ..sampling import draw_samples
+from .rpn_head import build_rpn_head, can_run_on_samples, run_on_samples
+
+__all__ = ["RPN"]
+
+PROPOSAL_GENERATOR_REGISTRY = Registry("PROPOSAL_GENERATOR")
+
+Tensors = list[torch.Tensor]
+Losses = dict[str, torch.Tensor]
+
+
+def build_proposal_generator(cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> nn.Module:
+    return PROPOSAL_GENERATOR_REGISTRY.get(cfg.MODEL.PROPOSAL_GENERATOR.NAME)(cfg, input_shape)
+
+
+def per_anchor(prediction: torch.Tensor, values: int) -> torch.Tensor:
+    """From (N, A * values, H, W) to (N, H * W * A, values), the order of the anchors."""
+    return prediction.permute(0, 2, 3, 1).reshape(len(prediction), -1, values)
+
+
+@PROPOSAL_GENERATOR_REGISTRY.register()
+class RPN(nn.Module):
+    """`pre_nms_topk` and `post_nms_topk` are each a pair: for training, and for inference."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        in_features: Sequence[str],
+        head: nn.Module,
+        anchor_generator: nn.Module,
+        anchor_matcher: Matcher,
+        box2box_transform: Box2BoxTransform,
+        batch_size_per_image: int,
+        positive_fraction: float,
+        pre_nms_topk: tuple[int, int],
+        post_nms_topk: tuple[int, int],
+        nms_thresh: float = 0.7,
+        min_box_size: float = 0.0,
+        anchor_boundary_thresh: float = -1.0,
+        loss_weight: float | dict[str, float] = 1.0,
+        box_reg_loss_type: str = "smooth_l1",
+        smooth_l1_beta: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.rpn_head = head
+        self.pre_nms_topk = dict(zip((True, False), pre_nms_topk))
+        self.post_nms_topk = dict(zip((True, False), post_nms_topk))
+        self.in_features = in_features
+        self.anchor_generator = anchor_generator
+        self.anchor_matcher = anchor_matcher
+        self.box2box_transform = box2box_transform
+        self.batch_size_per_image = batch_size_per_image
+        self.positive_fraction = positive_fraction
+        self.nms_thresh = nms_thresh
+        self.min_box_size = min_box_size
+        self.anchor_boundary_thresh = anchor_boundary_thresh
+        self.box_reg_loss_type = box_reg_loss_type
+        self.smooth_l1_beta = smooth_l1_beta
+        names = ("loss_rpn_cls", "loss_rpn_loc")
+        self.loss_weight = (
+            loss_weight if isinstance(loss_weight, dict) else dict.fromkeys(names, loss_weight)
+        )
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        rpn = cfg.MODEL.RPN
+        shapes = pick_shapes(input_shape, rpn.IN_FEATURES, "MODEL.RPN.IN_FEATURES")
+        return {
+            "in_features": rpn.IN_FEATURES,
+            "head": build_rpn_head(cfg, shapes),
+            "anchor_generator": build_anchor_generator(cfg, shapes),
+            "anchor_matcher": Matcher(rpn.IOU_THRESHOLDS, rpn.IOU_LABELS, True),
+            "box2box_transform": Box2BoxTransform(rpn.BBOX_REG_WEIGHTS),
+            "batch_size_per_image": rpn.BATCH_SIZE_PER_IMAGE,
+            "positive_fraction": rpn.POSITIVE_FRACTION,
+            "pre_nms_topk": (rpn.PRE_NMS_TOPK_TRAIN, rpn.PRE_NMS_TOPK_TEST),
+            "post_nms_topk": (rpn.POST_NMS_TOPK_TRAIN, rpn.POST_NMS_TOPK_TEST),
+            "nms_thresh": rpn.NMS_THRESH,
+            "min_box_size": cfg.MODEL.PROPOSAL_GENERATOR.MIN_SIZE,
+            "anchor_boundary_thresh": rpn.BOUNDARY_THRESH,
+            "loss_weight": {
+                "loss_rpn_cls": rpn.LOSS_WEIGHT,
+                "loss_rpn_loc": rpn.LOSS_WEIGHT * rpn.BBOX_REG_LOSS_WEIGHT,
+            },
+            "box_reg_loss_type": rpn.BBOX_REG_LOSS_TYPE,
+            "smooth_l1_beta": rpn.SMOOTH_L1_BETA,
+        }
+
+    def forward(
+        self,
+        images: ImageList,
+        features: dict[str, torch.Tensor],
+        gt_instances: list[Instances] | None = None,
+    ) -> tuple[list[Instances], Losses]:
+        """Each image's `proposal_boxes` and `objectness_logits`; and in training, the losses."""
+        levels = [features[name] for name in self.in_features]
+        anchors = self.anchor_generator(levels)
+        is_sparse = self.training and self._can_train_on_samples()
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_sparse):
+            logit_maps, delta_maps = self.rpn_head(levels)
+        logits = [per_anchor(level, 1)[..., 0] for level in logit_maps]
+        deltas = [per_anchor(level, 4) for level in delta_maps]
+        proposals = self.predict_proposals(anchors, logits, deltas, images.image_sizes)
+        if not self.training:
+            return proposals, {}
+        if gt_instances is None:
+            raise ValueError('In training each input needs "instances". Call model.eval() first?')
+        labels, targets = self.label_and_sample_anchors(anchors, gt_instances)
+        if is_sparse:
+            return proposals, self._losses_of_samples(levels, anchors, labels, targets)
+        return proposals, self.losses(anchors, logits, labels, deltas, targets)
+
+    @torch.no_grad()
+    def label_and_sample_anchors(
+        self, anchors: list[Boxes], gt_instances: list[Instances]
+    ) -> tuple[Tensors, Tensors]:
+        """Per image: every anchor's label (1 object, 0 background, -1 unused) and target box."""
+        all_anchors = Boxes.cat(anchors)
+        labels_by_image, targets = [], []
+        for truth in gt_instances:
+            matches, labels = self.anchor_matcher(pairwise_iou(truth.gt_boxes, all_anchors))
+            if self.anchor_boundary_thresh >= 0:
+                inside = all_anchors.inside_box(truth.image_size, self.anchor_boundary_thresh)
+                labels = labels.masked_fill(~inside, -1)
+            indices, drawn = draw_samples(
+                labels, self.batch_size_per_image, self.positive_fraction, bg_label=0
+            )
+            times_drawn = torch.zeros_like(labels).scatter_add_(0, indices, drawn.to(labels.dtype))
+            labels_by_image.append(labels.masked_fill(times_drawn == 0, -1))
+            targets.append(matched_rows(truth.gt_boxes.tensor, matches))
+        return labels_by_image, targets
+
+    def losses(
+        self,
+        anchors: list[Boxes],
+        pred_objectness_logits: Tensors,
+        gt_labels: Tensors,
+        pred_anchor_deltas: Tensors,
+        gt_boxes: Tensors,
+    ) -> Losses:
+        """Predictions come by level, as (N, R) and (N, R, 4); labels and boxes come by image."""
+        return self._losses(
+            cat(pred_objectness_logits, dim=1),
+            cat(pred_anchor_deltas, dim=1),
+            Boxes.cat(anchors).tensor,
+            torch.stack(gt_labels),
+            torch.stack(gt_boxes),
+        )
+
+    @torch.no_grad()
+    def predict_proposals(
+        self,
+        anchors: list[Boxes],
+        pred_objectness_logits: Tensors,
+        pred_anchor_deltas: Tensors,
+        image_sizes: list[tuple[int, int]],
+    ) -> list[Instances]:
+        """Takes the best anchors of each level, then applies NMS within each level."""
+        candidates = []
+        for level, logits in enumerate(pred_objectness_logits):
+            scores, best = logits.topk(min(self.pre_nms_topk[self.training], logits.shape[1]))
+            deltas = pred_anchor_deltas[level].take_along_dim(best[..., None], dim=1)
+            boxes = self.box2box_transform.apply_deltas(deltas, anchors[level].tensor[best])
+            candidates.append((boxes, scores, torch.full_like(best, level)))
+        by_image = zip(*(torch.cat(parts, dim=1) for parts in zip(*candidates)))
+        return [self._select(size, *of_image) for size, of_image in zip(image_sizes, by_image)]
+
+    def _select(
+        self, size: tuple[int, int], corners: torch.Tensor, scores: torch.Tensor, levels: torch.Tensor
+    ) -> Instances:
+        boxes = Boxes(corners)
+        boxes.clip(size)
+        # A diverged model proposes nothing, and the trainer names the loss that is not finite.
+        is_finite = corners.isfinite().all(1) & scores.isfinite()
+        usable = (is_finite & boxes.nonempty(self.min_box_size)).nonzero()[:, 0]
+        kept = batched_nms(boxes.tensor[usable], scores[usable], levels[usable], self.nms_thresh)
+        kept = usable[kept[: self.post_nms_topk[self.training]]]
+        return Instances(size, proposal_boxes=boxes[kept], objectness_logits=scores[kept])
+
+    def _can_train_on_samples(self) -> bool:
+        return type(self) is RPN and "losses" not in vars(self) and can_run_on_samples(self.rpn_head)
+
+    def _losses_of_samples(
+        self, levels: Tensors, anchors: list[Boxes], gt_labels: Tensors, gt_boxes: Tensors
+    ) -> Losses:
+        labels = torch.stack(gt_labels)
+        labels, used = labels.topk(min(self.batch_size_per_image, labels.shape[1]))
+        logits, deltas = run_on_samples(self.rpn_head, levels, used)
+        targets = torch.stack([boxes[rows] for boxes, rows in zip(gt_boxes, used)])
+        return self._losses(logits, deltas, Boxes.cat(anchors).tensor[used], labels, targets)
+
+    def _losses(
+        self,
+        logits: torch.Tensor,
+        deltas: torch.Tensor,
+        anchors: torch.Tensor,
+        labels: torch.Tensor,
+        targets: torch.Tensor,
+    ) -> Losses:
+        is_object = labels == 1
+        record("rpn/num_pos_anchors", is_object.sum() / len(labels))
+        record("rpn/num_neg_anchors", (labels == 0).sum() / len(labels))
+        box_options = (self.box_reg_loss_type, self.smooth_l1_beta)
+        sums = {
+            "loss_rpn_cls": F.binary_cross_entropy_with_logits(
+                logits.float(), is_object.float(), weight=(labels >= 0).float(), reduction="sum"
+            ),
+            "loss_rpn_loc": box_loss_sum(
+                self.box2box_transform, deltas, anchors, targets, is_object, *box_options
+            ),
+        }
+        slots = self.batch_size_per_image * len(labels)
+        return {name: total / slots * self.loss_weight.get(name, 1) for name, total in sums.items()}

@@ -1,0 +1,135 @@
+"""What all ROI heads share: matching proposals to objects, and sampling them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config import CfgNode, configurable
+from ...layers import ShapeSpec
+from ...structures import Boxes, Instances, pairwise_iou
+from ...utils.errors import UserError
+from ...utils.event_storage import record
+from ...utils.registry import Registry
+from ..matcher import Matcher, matched_classes, matched_rows
+from ..sampling import draw_samples
+
+ROI_HEADS_REGISTRY = Registry("ROI_HEADS")
+
+_CERTAIN_LOGIT = math.log(1e10)
+
+
+def build_roi_heads(cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> nn.Module:
+    name = cfg.MODEL.ROI_HEADS.NAME
+    if name == "Res5ROIHeads" and name not in ROI_HEADS_REGISTRY:
+        raise UserError(
+            "MODEL.ROI_HEADS.NAME is Res5ROIHeads, but d2lite has no C4 models.\n"
+            "Start from an FPN recipe, such as "
+            "--config-file COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
+        )
+    return ROI_HEADS_REGISTRY.get(name)(cfg, input_shape)
+
+
+def select_foreground_proposals(
+    proposals: list[Instances], bg_label: int
+) -> tuple[list[Instances], list[torch.Tensor]]:
+    """Each image's proposals that match an object, and the bool masks that select them."""
+    masks = [(each.gt_classes != bg_label) & (each.gt_classes != -1) for each in proposals]
+    return select_in_each(proposals, masks), masks
+
+
+def select_in_each(instances: list[Instances], masks: list[torch.Tensor]) -> list[Instances]:
+    """`instances[i][masks[i]]` for every image."""
+    return [each[rows] for each, rows in zip(instances, true_indices(masks))]
+
+
+def true_indices(masks: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Where each mask is true, at the cost of one wait for the GPU and not one an image."""
+    counts = torch.stack([mask.sum() for mask in masks]).tolist()
+    return [(~mask).byte().argsort(stable=True)[:count] for mask, count in zip(masks, counts)]
+
+
+class ROIHeads(nn.Module):
+    """Base class. `forward(images, features, proposals, targets)` returns (instances, losses)."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        num_classes: int,
+        batch_size_per_image: int,
+        positive_fraction: float,
+        proposal_matcher: Matcher,
+        proposal_append_gt: bool = True,
+    ) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.batch_size_per_image = batch_size_per_image
+        self.positive_fraction = positive_fraction
+        self.proposal_matcher = proposal_matcher
+        self.proposal_append_gt = proposal_append_gt
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: Any = None) -> dict[str, Any]:
+        heads = cfg.MODEL.ROI_HEADS
+        return {
+            "num_classes": int(heads.NUM_CLASSES),
+            "batch_size_per_image": heads.BATCH_SIZE_PER_IMAGE,
+            "positive_fraction": heads.POSITIVE_FRACTION,
+            "proposal_matcher": Matcher(heads.IOU_THRESHOLDS, heads.IOU_LABELS),
+            "proposal_append_gt": heads.PROPOSAL_APPEND_GT,
+        }
+
+    @torch.no_grad()
+    def label_and_sample_proposals(
+        self, proposals: list[Instances], targets: list[Instances]
+    ) -> list[Instances]:
+        """A sample of each image's proposals, with the `gt_` fields of the objects they match.
+
+        `gt_classes` is `num_classes` for background, whose other `gt_` fields mean nothing.
+        """
+        if self.proposal_append_gt:
+            proposals = [_with_true_boxes(*pair) for pair in zip(proposals, targets)]
+        labelled = [self._label(*pair, self.proposal_matcher) for pair in zip(proposals, targets)]
+        draws = [
+            draw_samples(
+                each.gt_classes, self.batch_size_per_image, self.positive_fraction, self.num_classes
+            )
+            for each, _ in labelled
+        ]
+        slots = true_indices([drawn for _, drawn in draws])
+        sampled = []
+        for (each, matches), truth, (indices, _), used in zip(labelled, targets, draws, slots):
+            rows = indices[used]
+            sampled.append(_with_fields_of(each[rows], truth, matches[rows]))
+        self._record_counts(sampled)
+        return sampled
+
+    def _label(
+        self, proposals: Instances, truth: Instances, matcher: Matcher
+    ) -> tuple[Instances, torch.Tensor]:
+        """The proposals with `gt_classes` and `gt_boxes`, and the index of each one's object."""
+        matches, labels = matcher(pairwise_iou(truth.gt_boxes, proposals.proposal_boxes))
+        labelled = proposals[:]
+        labelled.gt_classes = matched_classes(truth.gt_classes, matches, labels, self.num_classes)
+        labelled.gt_boxes = Boxes(matched_rows(truth.gt_boxes.tensor, matches))
+        return labelled, matches
+
+    def _record_counts(self, proposals: list[Instances], prefix: str = "") -> None:
+        is_background = torch.cat([each.gt_classes for each in proposals]) == self.num_classes
+        record(f"{prefix}roi_head/num_fg_samples", (~is_background).sum() / len(proposals))
+        record(f"{prefix}roi_head/num_bg_samples", is_background.sum() / len(proposals))
+
+
+def _with_true_boxes(proposals: Instances, truth: Instances) -> Instances:
+    logits = proposals.objectness_logits.new_full((len(truth),), _CERTAIN_LOGIT)
+    extra = Instances(proposals.image_size, proposal_boxes=truth.gt_boxes, objectness_logits=logits)
+    return Instances.cat([proposals, extra])
+
+
+def _with_fields_of(proposals: Instances, truth: Instances, matches: torch.Tensor) -> Instances:
+    for name, field in truth.get_fields().items():
+        if len(truth) and name.startswith("gt_") and not proposals.has(name):
+            proposals.set(name, field[matches])
+    return proposals

@@ -1,0 +1,192 @@
+"""Class scores and refined boxes for each region: their layers, losses and selection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config import CfgNode, configurable
+from ...layers import ShapeSpec, batched_nms, cat, cross_entropy, init
+from ...structures import Boxes, Instances
+from ...structures.boxes import clip_boxes
+from ...utils.event_storage import record
+from ..box_regression import Box2BoxTransform, box_loss_sum
+from .box_head import flat_size
+
+__all__ = ["FastRCNNOutputLayers", "fast_rcnn_inference", "fast_rcnn_inference_single_image"]
+
+# (R, K + 1) class logits, background last; and (R, K * 4) or (R, 4) deltas.
+Predictions = tuple[torch.Tensor, torch.Tensor]
+
+
+def fast_rcnn_inference_single_image(
+    boxes: torch.Tensor,
+    scores: torch.Tensor,
+    image_shape: tuple[int, int],
+    score_thresh: float,
+    nms_thresh: float,
+    topk_per_image: int,
+) -> tuple[Instances, torch.Tensor]:
+    """An image's detections after NMS within each class, and the region that each came from."""
+    is_finite = boxes.isfinite().all(1) & scores.isfinite().all(1)
+    regions, classes = ((scores[:, :-1] > score_thresh) & is_finite[:, None]).nonzero().unbind(1)
+    by_class = boxes.unflatten(1, (-1, 4)).expand(-1, scores.shape[1] - 1, -1)
+    corners = clip_boxes(by_class[regions, classes], image_shape)
+    found = Instances(
+        image_shape, pred_boxes=Boxes(corners), scores=scores[regions, classes], pred_classes=classes
+    )
+    kept = batched_nms(corners, found.scores, classes, nms_thresh)
+    kept = kept if topk_per_image < 0 else kept[:topk_per_image]
+    return found[kept], regions[kept]
+
+
+def fast_rcnn_inference(
+    boxes: Sequence[torch.Tensor],
+    scores: Sequence[torch.Tensor],
+    image_shapes: Sequence[tuple[int, int]],
+    score_thresh: float,
+    nms_thresh: float,
+    topk_per_image: int,
+) -> tuple[list[Instances], list[torch.Tensor]]:
+    limits = (score_thresh, nms_thresh, topk_per_image)
+    by_image = zip(boxes, scores, image_shapes)
+    found, regions = zip(*(fast_rcnn_inference_single_image(*one, *limits) for one in by_image))
+    return list(found), list(regions)
+
+
+def _of_class(per_class: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """From (R, K * 4) to each row's own class's (R, 4). With K = 1 all classes share it."""
+    per_class = per_class.unflatten(1, (-1, 4))
+    index = classes.clamp(0, per_class.shape[1] - 1)
+    return per_class.take_along_dim(index[:, None, None], dim=1)[:, 0]
+
+
+class FastRCNNOutputLayers(nn.Module):
+    """One linear layer for class scores, and one for box deltas."""
+
+    @configurable
+    def __init__(
+        self,
+        input_shape: ShapeSpec | int,
+        *,
+        box2box_transform: Box2BoxTransform,
+        num_classes: int,
+        test_score_thresh: float = 0.0,
+        test_nms_thresh: float = 0.5,
+        test_topk_per_image: int = 100,
+        cls_agnostic_bbox_reg: bool = False,
+        smooth_l1_beta: float = 0.0,
+        box_reg_loss_type: str = "smooth_l1",
+        loss_weight: float | dict[str, float] = 1.0,
+    ) -> None:
+        super().__init__()
+        width = input_shape if isinstance(input_shape, int) else flat_size(input_shape)
+        box_outputs = 4 if cls_agnostic_bbox_reg else 4 * num_classes
+        self.cls_score = init.normal(nn.Linear(width, num_classes + 1), std=0.01)
+        self.bbox_pred = init.normal(nn.Linear(width, box_outputs), std=0.001)
+        self.box2box_transform = box2box_transform
+        self.num_classes = num_classes
+        self.test_score_thresh = test_score_thresh
+        self.test_nms_thresh = test_nms_thresh
+        self.test_topk_per_image = test_topk_per_image
+        self.smooth_l1_beta = smooth_l1_beta
+        self.box_reg_loss_type = box_reg_loss_type
+        names = ("loss_cls", "loss_box_reg")
+        self.loss_weight = (
+            loss_weight if isinstance(loss_weight, dict) else dict.fromkeys(names, loss_weight)
+        )
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
+        heads, box_head = cfg.MODEL.ROI_HEADS, cfg.MODEL.ROI_BOX_HEAD
+        return {
+            "input_shape": input_shape,
+            "box2box_transform": Box2BoxTransform(box_head.BBOX_REG_WEIGHTS),
+            "num_classes": int(heads.NUM_CLASSES),
+            "test_score_thresh": heads.SCORE_THRESH_TEST,
+            "test_nms_thresh": heads.NMS_THRESH_TEST,
+            "test_topk_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "cls_agnostic_bbox_reg": box_head.CLS_AGNOSTIC_BBOX_REG,
+            "smooth_l1_beta": box_head.SMOOTH_L1_BETA,
+            "box_reg_loss_type": box_head.BBOX_REG_LOSS_TYPE,
+            "loss_weight": {"loss_box_reg": box_head.BBOX_REG_LOSS_WEIGHT},
+        }
+
+    def forward(self, x: torch.Tensor) -> Predictions:
+        flat = x.flatten(1)
+        return self.cls_score(flat), self.bbox_pred(flat)
+
+    def losses(
+        self, predictions: Predictions, proposals: list[Instances]
+    ) -> dict[str, torch.Tensor]:
+        logits, deltas = predictions
+        classes = cat([each.gt_classes for each in proposals])
+        boxes = cat([each.proposal_boxes.tensor for each in proposals])
+        targets = cat([each.gt_boxes.tensor for each in proposals])
+        self._record_accuracy(logits.argmax(1), classes)
+        unweighted = {
+            "loss_cls": cross_entropy(logits.float(), classes),
+            "loss_box_reg": self.box_reg_loss(boxes, targets, deltas, classes),
+        }
+        return {name: self.loss_weight.get(name, 1) * loss for name, loss in unweighted.items()}
+
+    def box_reg_loss(
+        self,
+        proposal_boxes: torch.Tensor,
+        gt_boxes: torch.Tensor,
+        pred_deltas: torch.Tensor,
+        gt_classes: torch.Tensor,
+    ) -> torch.Tensor:
+        """Summed over objects and divided by all regions, so that each object counts the same."""
+        total = box_loss_sum(
+            self.box2box_transform,
+            _of_class(pred_deltas, gt_classes),
+            proposal_boxes,
+            gt_boxes,
+            (gt_classes >= 0) & (gt_classes < self.num_classes),
+            self.box_reg_loss_type,
+            self.smooth_l1_beta,
+        )
+        return total / max(len(gt_classes), 1)
+
+    def inference(
+        self, predictions: Predictions, proposals: list[Instances]
+    ) -> tuple[list[Instances], list[torch.Tensor]]:
+        probabilities = self.predict_probs(predictions, proposals)
+        return self.select(self.predict_boxes(predictions, proposals), probabilities, proposals)
+
+    def select(
+        self, boxes: Sequence[torch.Tensor], scores: Sequence[torch.Tensor], images: list[Instances]
+    ) -> tuple[list[Instances], list[torch.Tensor]]:
+        limits = (self.test_score_thresh, self.test_nms_thresh, self.test_topk_per_image)
+        return fast_rcnn_inference(boxes, scores, [each.image_size for each in images], *limits)
+
+    def predict_boxes(
+        self, predictions: Predictions, proposals: list[Instances]
+    ) -> Sequence[torch.Tensor]:
+        """Per image, (R, K * 4) or (R, 4) boxes."""
+        references = cat([each.proposal_boxes.tensor for each in proposals])
+        boxes = self.box2box_transform.apply_deltas(predictions[1], references)
+        return boxes.split([len(each) for each in proposals])
+
+    def predict_boxes_for_gt_classes(
+        self, predictions: Predictions, proposals: list[Instances]
+    ) -> Sequence[torch.Tensor]:
+        """Per image, the (R, 4) boxes of each region's true class."""
+        by_image = zip(self.predict_boxes(predictions, proposals), proposals)
+        return [_of_class(boxes, each.gt_classes) for boxes, each in by_image]
+
+    def predict_probs(
+        self, predictions: Predictions, proposals: list[Instances]
+    ) -> Sequence[torch.Tensor]:
+        """Per image, (R, K + 1) probabilities."""
+        return predictions[0].float().softmax(-1).split([len(each) for each in proposals])
+
+    def _record_accuracy(self, predicted: torch.Tensor, classes: torch.Tensor) -> None:
+        is_right, is_object = predicted == classes, classes != self.num_classes
+        objects = is_object.sum().clamp(min=1)
+        missed = is_object & (predicted == self.num_classes)
+        record("fast_rcnn/cls_accuracy", is_right.sum() / max(len(classes), 1))
+        record("fast_rcnn/fg_cls_accuracy", (is_right & is_object).sum() / objects)
+        record("fast_rcnn/false_negative", missed.sum() / objects)

@@ -1,0 +1,147 @@
+"""Mask heads, with their loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ...config import CfgNode, configurable
+from ...layers import ShapeSpec, cat, init
+from ...layers import conv as conv_layers
+from ...layers.norm import Norm
+from ...structures import Instances
+from ...utils.event_storage import record
+from ...utils.registry import Registry
+
+__all__ = [
+    "ROI_MASK_HEAD_REGISTRY",
+    "BaseMaskRCNNHead",
+    "MaskRCNNConvUpsampleHead",
+    "build_mask_head",
+    "mask_rcnn_inference",
+    "mask_rcnn_loss",
+]
+
+ROI_MASK_HEAD_REGISTRY = Registry("ROI_MASK_HEAD")
+
+
+def build_mask_head(cfg: CfgNode, input_shape: ShapeSpec) -> nn.Module:
+    return ROI_MASK_HEAD_REGISTRY.get(cfg.MODEL.ROI_MASK_HEAD.NAME)(cfg, input_shape)
+
+
+def _of_class(logits: torch.Tensor, instances: list[Instances], field: str) -> torch.Tensor:
+    """From (R, K, M, M) to each region's own class's (R, 1, M, M). With K = 1 all share it."""
+    if logits.shape[1] == 1:
+        return logits
+    classes = cat([each.get(field) for each in instances])
+    return logits.take_along_dim(classes[:, None, None, None], dim=1)
+
+
+def mask_rcnn_loss(
+    pred_mask_logits: torch.Tensor, instances: list[Instances], vis_period: int = 0
+) -> torch.Tensor:
+    """The mean cross-entropy of (R, K, M, M) logits against `gt_masks` within `proposal_boxes`."""
+    if len(pred_mask_logits) == 0:
+        return pred_mask_logits.sum()
+    logits = _of_class(pred_mask_logits, instances, "gt_classes")[:, 0].float()
+    occupied = [each for each in instances if len(each)]
+    side = logits.shape[-1]
+    targets = cat([each.gt_masks.crop_and_resize(each.proposal_boxes.tensor, side) for each in occupied])
+    record("mask_rcnn/accuracy", ((logits > 0) == targets).float().mean())
+    return F.binary_cross_entropy_with_logits(logits, targets.float())
+
+
+def mask_rcnn_inference(pred_mask_logits: torch.Tensor, pred_instances: list[Instances]) -> None:
+    """Gives each image `pred_masks`: (R, 1, M, M) probabilities within `pred_boxes`."""
+    masks = _of_class(pred_mask_logits, pred_instances, "pred_classes").float().sigmoid()
+    for each, of_image in zip(pred_instances, masks.split([len(each) for each in pred_instances])):
+        each.pred_masks = of_image
+
+
+class BaseMaskRCNNHead(nn.Module):
+    """A subclass defines `layers`, from (R, C, H, W) pooled features to (R, K, M, M) logits."""
+
+    @configurable
+    def __init__(self, *, loss_weight: float = 1.0, vis_period: int = 0) -> None:
+        super().__init__()
+        self.loss_weight = loss_weight
+        self.vis_period = vis_period
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
+        return {"vis_period": cfg.VIS_PERIOD}
+
+    def layers(self, x: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: torch.Tensor, instances: list[Instances]) -> Any:
+        """The losses in training, and otherwise `instances` with their masks."""
+        logits = self._logits(x, instances)
+        if self.training:
+            return {"loss_mask": self.loss_weight * mask_rcnn_loss(logits, instances)}
+        mask_rcnn_inference(logits, instances)
+        return instances
+
+    def _logits(self, x: torch.Tensor, instances: list[Instances]) -> torch.Tensor:
+        return self.layers(x)
+
+
+@ROI_MASK_HEAD_REGISTRY.register()
+class MaskRCNNConvUpsampleHead(BaseMaskRCNNHead):
+    """3x3 layers, a 2x upsampling to the last of `conv_dims`, and a 1x1 predictor."""
+
+    @configurable
+    def __init__(
+        self,
+        input_shape: ShapeSpec,
+        *,
+        num_classes: int,
+        conv_dims: Sequence[int],
+        conv_norm: Norm = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        *widths, top_width = input_shape.channels, *conv_dims
+        for number in range(1, len(widths)):
+            layer = conv_layers.conv_norm(*widths[number - 1 : number + 1], 3, conv_norm, relu=True)
+            self.add_module(f"mask_fcn{number}", layer)
+        self.deconv = init.msra(nn.ConvTranspose2d(widths[-1], top_width, 2, stride=2))
+        self.deconv_relu = nn.ReLU(inplace=True)
+        self.predictor = init.normal(nn.Conv2d(top_width, num_classes, 1), std=0.001)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
+        head = cfg.MODEL.ROI_MASK_HEAD
+        return super().from_config(cfg, input_shape) | {
+            "input_shape": input_shape,
+            "num_classes": 1 if head.CLS_AGNOSTIC_MASK else int(cfg.MODEL.ROI_HEADS.NUM_CLASSES),
+            "conv_dims": [head.CONV_DIM] * (head.NUM_CONV + 1),
+            "conv_norm": head.NORM,
+        }
+
+    def layers(self, x: torch.Tensor) -> torch.Tensor:
+        return _through(list(self.children()), x)
+
+    def _logits(self, x: torch.Tensor, instances: list[Instances]) -> torch.Tensor:
+        """Only one class's mask is ever used, so only that row of the predictor is applied."""
+        *hidden_layers, predictor = self.children()
+        is_standard = type(self) is MaskRCNNConvUpsampleHead and type(predictor) is nn.Conv2d
+        if not is_standard or predictor._forward_hooks:
+            return self.layers(x)
+        hidden = _through(hidden_layers, x)
+        field = "gt_classes" if self.training else "pred_classes"
+        rows = cat([each.get(field) for each in instances]).clamp(max=self.predictor.out_channels - 1)
+        weights = self.predictor.weight.flatten(1).index_select(0, rows)
+        biases = self.predictor.get_parameter("bias").index_select(0, rows)
+        pixels = hidden.permute(0, 2, 3, 1).flatten(1, 2)
+        logits = torch.baddbmm(biases[:, None, None], pixels, weights[:, :, None])
+        return logits.view(len(x), 1, *hidden.shape[2:])
+
+
+def _through(layers: list[nn.Module], x: torch.Tensor) -> torch.Tensor:
+    x = conv_layers.in_fast_layout(x)
+    for layer in layers:
+        x = layer(x)
+    return x

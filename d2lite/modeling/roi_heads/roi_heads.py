@@ -1,0 +1,178 @@
+"""The ROI heads of Faster, Mask and Keypoint R-CNN."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config import CfgNode, configurable
+from ...layers import ShapeSpec
+from ...structures import Boxes, ImageList, Instances
+from ..backbone.base import pick_shapes
+from ..poolers import ROIPooler
+from .base import ROI_HEADS_REGISTRY, ROIHeads, select_foreground_proposals, select_in_each
+from .box_head import build_box_head
+from .fast_rcnn import FastRCNNOutputLayers
+from .keypoint_head import build_keypoint_head, holds_a_keypoint
+from .mask_head import build_mask_head
+
+__all__ = ["ROI_HEADS_REGISTRY", "ROIHeads", "StandardROIHeads", "select_foreground_proposals"]
+
+Features = dict[str, torch.Tensor]
+
+
+def build_pooler(
+    cfg: CfgNode, input_shape: dict[str, ShapeSpec], head: CfgNode
+) -> tuple[ROIPooler, ShapeSpec]:
+    """The pooler that the config section `head` describes, and the shape of its output."""
+    shapes = pick_shapes(input_shape, cfg.MODEL.ROI_HEADS.IN_FEATURES, "MODEL.ROI_HEADS.IN_FEATURES")
+    side, scales = head.POOLER_RESOLUTION, [1 / shape.stride for shape in shapes]
+    pooler = ROIPooler(side, scales, head.POOLER_SAMPLING_RATIO, head.POOLER_TYPE)
+    return pooler, ShapeSpec(channels=shapes[0].channels, height=side, width=side)
+
+
+@ROI_HEADS_REGISTRY.register()
+class StandardROIHeads(ROIHeads):
+    """A box branch, then a mask and a keypoint branch where given. Each pools for itself."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        box_in_features: Sequence[str],
+        box_pooler: ROIPooler,
+        box_head: Any,
+        box_predictor: Any,
+        mask_in_features: Sequence[str] | None = None,
+        mask_pooler: ROIPooler | None = None,
+        mask_head: nn.Module | None = None,
+        keypoint_in_features: Sequence[str] | None = None,
+        keypoint_pooler: ROIPooler | None = None,
+        keypoint_head: nn.Module | None = None,
+        train_on_pred_boxes: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.in_features = self.box_in_features = box_in_features
+        self.box_pooler, self.box_head, self.box_predictor = box_pooler, box_head, box_predictor
+        self.mask_on, self.keypoint_on = mask_head is not None, keypoint_head is not None
+        self.mask_in_features = mask_in_features or ()
+        self.mask_pooler: Any = mask_pooler
+        self.mask_head: Any = mask_head
+        self.keypoint_in_features = keypoint_in_features or ()
+        self.keypoint_pooler: Any = keypoint_pooler
+        self.keypoint_head: Any = keypoint_head
+        self.train_on_pred_boxes = train_on_pred_boxes
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: Any = None) -> dict[str, Any]:
+        return {
+            **super().from_config(cfg),
+            **cls._init_box_head(cfg, input_shape),
+            **cls._init_mask_head(cfg, input_shape),
+            **cls._init_keypoint_head(cfg, input_shape),
+            "train_on_pred_boxes": cfg.MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES,
+        }
+
+    @classmethod
+    def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        pooler, pooled = build_pooler(cfg, input_shape, cfg.MODEL.ROI_BOX_HEAD)
+        head = build_box_head(cfg, pooled)
+        return {
+            "box_in_features": cfg.MODEL.ROI_HEADS.IN_FEATURES,
+            "box_pooler": pooler,
+            "box_head": head,
+            "box_predictor": FastRCNNOutputLayers(cfg, head.output_shape),
+        }
+
+    @classmethod
+    def _init_mask_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        if not cfg.MODEL.MASK_ON:
+            return {}
+        pooler, pooled = build_pooler(cfg, input_shape, cfg.MODEL.ROI_MASK_HEAD)
+        return {
+            "mask_in_features": cfg.MODEL.ROI_HEADS.IN_FEATURES,
+            "mask_pooler": pooler,
+            "mask_head": build_mask_head(cfg, pooled),
+        }
+
+    @classmethod
+    def _init_keypoint_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        if not cfg.MODEL.KEYPOINT_ON:
+            return {}
+        pooler, pooled = build_pooler(cfg, input_shape, cfg.MODEL.ROI_KEYPOINT_HEAD)
+        return {
+            "keypoint_in_features": cfg.MODEL.ROI_HEADS.IN_FEATURES,
+            "keypoint_pooler": pooler,
+            "keypoint_head": build_keypoint_head(cfg, pooled),
+        }
+
+    def forward(
+        self,
+        images: ImageList,
+        features: Features,
+        proposals: list[Instances],
+        targets: list[Instances] | None = None,
+    ) -> tuple[list[Instances], dict[str, torch.Tensor]]:
+        """In training, the sampled proposals and the losses. Otherwise, detections and {}."""
+        if not self.training:
+            return self.forward_with_given_boxes(features, self._forward_box(features, proposals)), {}
+        if targets is None:
+            raise ValueError("In training the ROI heads need targets.")
+        sampled = self.label_and_sample_proposals(proposals, targets)
+        losses = {}
+        for branch in (self._forward_box, self._forward_mask, self._forward_keypoint):
+            losses.update(branch(features, sampled))
+        return sampled, losses
+
+    def forward_with_given_boxes(
+        self, features: Features, instances: list[Instances]
+    ) -> list[Instances]:
+        """Adds masks and keypoints to instances that have `pred_boxes` and `pred_classes`."""
+        return self._forward_keypoint(features, self._forward_mask(features, instances))
+
+    def _forward_box(self, features: Features, proposals: list[Instances]) -> Any:
+        levels = [features[name] for name in self.box_in_features]
+        pooled = self.box_pooler(levels, [each.proposal_boxes for each in proposals])
+        predictions = self.box_predictor(self.box_head(pooled))
+        if not self.training:
+            return self.box_predictor.inference(predictions, proposals)[0]
+        losses = self.box_predictor.losses(predictions, proposals)
+        if self.train_on_pred_boxes:
+            refined = self.box_predictor.predict_boxes_for_gt_classes(predictions, proposals)
+            for each, boxes in zip(proposals, refined):
+                each.proposal_boxes = Boxes(boxes.detach())
+        return losses
+
+    def _forward_mask(self, features: Features, instances: list[Instances]) -> Any:
+        if not self.mask_on:
+            return {} if self.training else instances
+        if self.training:
+            instances = self._objects(instances, [_has_a_mask(each) for each in instances])
+        pooled = self._pool(self.mask_pooler, self.mask_in_features, features, instances)
+        return self.mask_head(pooled, instances)
+
+    def _forward_keypoint(self, features: Features, instances: list[Instances]) -> Any:
+        if not self.keypoint_on:
+            return {} if self.training else instances
+        if self.training:
+            instances = self._objects(instances, [holds_a_keypoint(each) for each in instances])
+        pooled = self._pool(self.keypoint_pooler, self.keypoint_in_features, features, instances)
+        return self.keypoint_head(pooled, instances)
+
+    def _objects(self, sampled: list[Instances], usable: list[Any]) -> list[Instances]:
+        """The sampled proposals that match an object and are `usable` by a branch."""
+        masks = [(each.gt_classes != self.num_classes) & ok for each, ok in zip(sampled, usable)]
+        return select_in_each(sampled, masks)
+
+    def _pool(
+        self, pooler: ROIPooler, names: Sequence[str], features: Features, regions: list[Instances]
+    ) -> torch.Tensor:
+        field = "proposal_boxes" if self.training else "pred_boxes"
+        return pooler([features[name] for name in names], [each.get(field) for each in regions])
+
+
+def _has_a_mask(proposals: Instances) -> torch.Tensor | bool:
+    """Objects labelled with only a box train the box branch alone."""
+    return proposals.gt_has_mask if proposals.has("gt_has_mask") else proposals.has("gt_masks")

@@ -1,0 +1,24 @@
+"""The containers that data, models and evaluators pass to each other."""
+
+from .boxes import Boxes, BoxMode, pairwise_intersection, pairwise_ioa, pairwise_iou
+from .image_list import ImageList
+from .instances import Instances
+from .keypoints import Keypoints, heatmaps_to_keypoints
+from .masks import BitMasks, PolygonMasks, polygons_to_bitmask
+from .roi_masks import ROIMasks
+
+__all__ = [
+    "BitMasks",
+    "BoxMode",
+    "Boxes",
+    "ImageList",
+    "Instances",
+    "Keypoints",
+    "PolygonMasks",
+    "ROIMasks",
+    "heatmaps_to_keypoints",
+    "pairwise_intersection",
+    "pairwise_ioa",
+    "pairwise_iou",
+    "polygons_to_bitmask",
+]

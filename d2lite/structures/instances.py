@@ -1,0 +1,107 @@
+"""The objects of one image."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .roi_masks import PendingMasks
+
+
+class Instances:
+    """Named fields of equal length, such as `gt_boxes` or `scores`, read as attributes.
+
+    Indexing selects the same objects from every field: `instances[instances.scores > 0.5]`.
+    """
+
+    def __init__(self, image_size: tuple[int, int], **kwargs: Any) -> None:
+        self._image_size = image_size
+        self._fields: dict[str, Any] = {}
+        for name, value in kwargs.items():
+            self.set(name, value)
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """Height and width."""
+        return self._image_size
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_fields", ()):
+            fields = ", ".join(vars(self).get("_fields", ())) or "none"
+            raise AttributeError(f"These Instances have no field {name!r}. They have: {fields}.")
+        return self.get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (super().__setattr__ if name.startswith("_") else self.set)(name, value)
+
+    def set(self, name: str, value: Any) -> None:
+        if self._fields and len(value) != len(self):
+            raise ValueError(f"{name} has {len(value)} entries, for {len(self)} instances.")
+        self._fields[name] = value
+
+    def has(self, name: str) -> bool:
+        return name in self._fields
+
+    def remove(self, name: str) -> None:
+        del self._fields[name]
+
+    def get(self, name: str) -> Any:
+        if isinstance(self._fields[name], PendingMasks):
+            self._fields[name] = self._fields[name].paste()
+        return self._fields[name]
+
+    def get_fields(self) -> dict[str, Any]:
+        for name in self._fields:
+            self.get(name)
+        return self._fields
+
+    def to(self, *args: Any, **kwargs: Any) -> "Instances":
+        return self._map(lambda field: field.to(*args, **kwargs) if hasattr(field, "to") else field)
+
+    def pin_memory(self) -> "Instances":
+        return self._map(lambda field: field.pin_memory() if hasattr(field, "pin_memory") else field)
+
+    def __getitem__(self, item: Any) -> "Instances":
+        if isinstance(item, int):
+            start = range(len(self))[item]
+            item = slice(start, start + 1)
+        elif isinstance(item, torch.Tensor) and item.dtype == torch.bool:
+            item = item.nonzero()[:, 0]  # once, not once a field: on a GPU each is a wait
+        return self._map(lambda field: select(field, item))
+
+    def __len__(self) -> int:
+        return len(next(iter(self._fields.values()), ()))
+
+    def __iter__(self) -> Any:
+        raise NotImplementedError("Instances cannot be iterated. Loop over a field, or an index.")
+
+    def __repr__(self) -> str:
+        height, width = self.image_size
+        fields = "".join(f", {name}={value}" for name, value in self.get_fields().items())
+        return f"Instances({len(self)} in {width}x{height}{fields})"
+
+    @staticmethod
+    def cat(instance_lists: Sequence["Instances"]) -> "Instances":
+        first = instance_lists[0]
+        if any(tuple(other.image_size) != tuple(first.image_size) for other in instance_lists):
+            raise ValueError("Only Instances of one image size can be joined.")
+        joined = {name: _join([i.get(name) for i in instance_lists]) for name in first._fields}
+        return Instances(first.image_size, **joined)
+
+    def _map(self, function: Callable[[Any], Any]) -> "Instances":
+        fields = {name: function(field) for name, field in self._fields.items()}
+        return Instances(self.image_size, **fields)
+
+
+def select(field: Any, item: Any) -> Any:
+    """`field[item]`, where a list too may be indexed by a mask or by several indices."""
+    if not isinstance(field, list) or isinstance(item, slice):
+        return field[item]
+    indices = torch.arange(len(field))[item.cpu() if isinstance(item, torch.Tensor) else item]
+    return [field[index] for index in indices.reshape(-1).tolist()]
+
+
+def _join(parts: list[Any]) -> Any:
+    if isinstance(parts[0], list):
+        return [entry for part in parts for entry in part]
+    return torch.cat(parts) if isinstance(parts[0], torch.Tensor) else type(parts[0]).cat(parts)

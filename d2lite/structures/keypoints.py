@@ -1,0 +1,45 @@
+"""Keypoints, and their conversion to and from heatmaps."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .rows import TensorRows
+
+
+class Keypoints(TensorRows):
+    """`tensor` is (N, K, 3): x, y, and 0 if unlabelled, 1 if hidden or 2 if visible."""
+
+    def __init__(self, keypoints: Any) -> None:
+        super().__init__(torch.as_tensor(keypoints, dtype=torch.float32))
+        if self.tensor.dim() != 3 or self.tensor.shape[2] != 3:
+            raise ValueError(f"Keypoints takes an (N, K, 3) tensor, not {tuple(self.tensor.shape)}.")
+
+    def to_heatmap(
+        self, boxes: torch.Tensor, heatmap_size: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """(N, K) flat index of the cell that holds each keypoint, and (N, K) whether one does."""
+        points, starts, ends = self.tensor[..., :2], boxes[:, None, :2], boxes[:, None, 2:]
+        cells = ((points - starts) * (heatmap_size / (ends - starts))).floor().long()
+        cells = cells.masked_fill(points == ends, heatmap_size - 1)
+        valid = ((cells >= 0) & (cells < heatmap_size)).all(-1) & (self.tensor[..., 2] > 0)
+        return (cells[..., 1] * heatmap_size + cells[..., 0]) * valid, valid.long()
+
+
+@torch.no_grad()
+def heatmaps_to_keypoints(maps: torch.Tensor, rois: torch.Tensor) -> torch.Tensor:
+    """From (N, K, S, S) logits and (N, 4) boxes to (N, K, 4): x, y, logit and probability."""
+    keypoints = maps.new_zeros(*maps.shape[:2], 4, dtype=torch.float32)
+    for row, logits, (x0, y0, x1, y1) in zip(keypoints, maps.float(), rois.tolist()):
+        width, height = max(x1 - x0, 1), max(y1 - y0, 1)
+        rows, columns = math.ceil(height), math.ceil(width)
+        enlarged = F.interpolate(logits[None], (rows, columns), mode="bicubic")[0]
+        peak, position = enlarged.flatten(1).max(1)
+        x = x0 + (position % columns + 0.5) * (width / columns)
+        y = y0 + (position // columns + 0.5) * (height / rows)
+        # Normalised over the small map, so that the score does not depend on the box's size.
+        probability = (peak - logits.flatten(1).logsumexp(1)).exp()
+        row.copy_(torch.stack([x, y, peak, probability], dim=1))
+    return keypoints

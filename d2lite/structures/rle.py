@@ -1,0 +1,65 @@
+"""COCO's run-length encoding of masks: {"size": [height, width], "counts": ...}."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pycocotools.mask as coco_mask
+
+Rle = dict[str, Any]
+
+
+def compress_rle(rle: Rle) -> Rle:
+    """An RLE whose counts may be a list or bytes, with its counts as text."""
+    if isinstance(rle["counts"], list):
+        rle = coco_mask.frPyObjects(rle, *rle["size"])
+    counts = rle["counts"]
+    text = counts.decode("ascii") if isinstance(counts, bytes) else counts
+    return {"size": list(rle["size"]), "counts": text}
+
+
+def decode_rle(rle: Rle) -> np.ndarray:
+    """(H, W) bool."""
+    return coco_mask.decode(compress_rle(rle)).view(bool)
+
+
+def polygons_to_rle(polygons: Sequence[Any], height: int, width: int) -> Rle:
+    if len(polygons) == 0:
+        return compress_rle({"size": [height, width], "counts": [height * width]})
+    return compress_rle(coco_mask.merge(coco_mask.frPyObjects(list(polygons), height, width)))
+
+
+def encode_rle(mask: np.ndarray) -> Rle:
+    return compress_rle(coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8)))
+
+
+def patch_to_rle(patch: np.ndarray, top: int, left: int, height: int, width: int) -> Rle:
+    """The RLE of an image that is empty but for a bool `patch`, without making that image."""
+    columns, rows = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
+    edges, repeats = np.unique((columns + left) * height + rows + top, return_counts=True)
+    # An edge found twice is a run that goes on from one column's bottom to the next one's top.
+    edges = edges[(repeats == 1) & (edges < height * width)]
+    counts = np.diff(edges, prepend=0, append=height * width)
+    return compress_rle({"size": [height, width], "counts": counts.tolist()})
+
+
+def rle_counts(rle: Rle) -> list[int]:
+    """The run lengths. pycocotools trusts them, so a damaged RLE has to be caught through these."""
+    if isinstance(rle["counts"], list):
+        return rle["counts"]
+    counts: list[int] = []
+    value = shift = 0
+    for character in compress_rle(rle)["counts"].encode("ascii"):
+        # Five bits a character; 32 means "more follow", and 16 in the last one is the sign.
+        bits = character - 48
+        if not 0 <= bits < 64 or shift > 60:
+            raise ValueError("not an RLE string")
+        value |= (bits & 31) << shift
+        shift += 5
+        if not bits & 32:
+            value -= (1 << shift) if bits & 16 else 0
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
+            value = shift = 0
+    if shift:
+        raise ValueError("the RLE string is cut short")
+    return counts

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models. Import each from its own module."""

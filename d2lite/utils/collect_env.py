@@ -1,0 +1,38 @@
+"""Versions and devices, for bug reports."""
+
+import importlib.metadata
+import platform
+
+import torch
+from tabulate import tabulate
+
+from .. import __version__
+from .env import usable_cores
+
+__all__ = ["collect_env_info"]
+
+_PACKAGES = ("torchvision", "numpy", "Pillow", "fvcore", "pycocotools", "hotcoco", "timm")
+
+
+def _version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def collect_env_info() -> str:
+    rows = [
+        ("d2lite", __version__),
+        ("Python", f"{platform.python_version()} on {platform.platform()}"),
+        ("torch", f"{torch.__version__}, built for CUDA {torch.version.cuda}"),
+        *((package, _version_of(package)) for package in _PACKAGES),
+        ("CPU cores", str(usable_cores())),
+        ("GPUs", str(torch.cuda.device_count())),
+    ]
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        rows.append((f"GPU {index}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"))
+    if torch.cuda.is_available() and torch.distributed.is_nccl_available():
+        rows.append(("NCCL", ".".join(map(str, torch.cuda.nccl.version()))))
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)

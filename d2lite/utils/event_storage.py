@@ -1,0 +1,218 @@
+"""The metrics of a run, as training produces them."""
+
+import statistics
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import comm
+
+_STORAGES: list["EventStorage"] = []
+_SAVED_VALUES = 20  # of each metric in a checkpoint: one smoothing window
+
+
+def get_event_storage() -> "EventStorage":
+    if not _STORAGES:
+        raise RuntimeError("No EventStorage is open. Wrap the loop in `with EventStorage():`.")
+    return _STORAGES[-1]
+
+
+def has_event_storage() -> bool:
+    return bool(_STORAGES)
+
+
+def record(name: str, value: float | torch.Tensor) -> None:
+    """Logs a scalar if a storage is open."""
+    if _STORAGES:
+        _STORAGES[-1].put_scalar(name, value)
+
+
+class HistoryBuffer:
+    """One metric's values, each with its iteration."""
+
+    def __init__(self) -> None:
+        self._values = array("d")
+        self._iterations = array("q")
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def update(self, value: float, iteration: int | None = None) -> None:
+        self._iterations.append(len(self) if iteration is None else iteration)
+        self._values.append(value)
+
+    def truncate(self, length: int) -> None:
+        del self._values[length:], self._iterations[length:]
+
+    def latest(self) -> float:
+        return self._values[-1]
+
+    def median(self, window_size: int) -> float:
+        return statistics.median(self._values[-window_size:])
+
+    def avg(self, window_size: int) -> float:
+        return statistics.fmean(self._values[-window_size:])
+
+    def global_avg(self) -> float:
+        return statistics.fmean(self._values)
+
+    def values(self, start: int = 0) -> list[tuple[float, int]]:
+        return list(zip(self._values[start:], self._iterations[start:]))
+
+
+class EventStorage:
+    """Collects scalars, images and histograms for the writers. Use it as a context manager.
+
+    A tensor is not read until someone asks for its value, so logging never waits for a GPU.
+    """
+
+    def __init__(self, start_iter: int = 0) -> None:
+        self.iter = start_iter
+        self.images: list[tuple[str, Any, int]] = []
+        self.histograms: list[tuple[str, torch.Tensor, int, int]] = []
+        self._histories: dict[str, HistoryBuffer] = defaultdict(HistoryBuffer)
+        self._smoothing_hints: dict[str, bool] = {}
+        self._prefix = ""
+        self._weight: float | None = None
+        self._unread: list[tuple[str, int, Any, float | None]] = []
+        # What the other ranks have not seen: (name, iteration) -> (value, weight).
+        self._unmerged: dict[tuple[str, int], tuple[float, float]] = {}
+        self._merged_lengths: dict[str, int] = {}
+
+    def __enter__(self) -> "EventStorage":
+        _STORAGES.append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _STORAGES.remove(self)
+
+    @property
+    def iteration(self) -> int:
+        return self.iter
+
+    @iteration.setter
+    def iteration(self, value: int) -> None:
+        self.iter = value
+
+    def step(self) -> None:
+        self.iter += 1
+
+    def put_scalar(
+        self, name: str, value: Any, smoothing_hint: bool = True, cur_iter: int | None = None
+    ) -> None:
+        """`smoothing_hint` says that the value is noisy, so writers show a recent median."""
+        name = self._prefix + name
+        value = value.detach().clone() if isinstance(value, torch.Tensor) else float(value)
+        self._smoothing_hints[name] = smoothing_hint
+        self._unread.append((name, self.iter if cur_iter is None else cur_iter, value, self._weight))
+
+    def put_scalars(
+        self, *, smoothing_hint: bool = True, cur_iter: int | None = None, **kwargs: Any
+    ) -> None:
+        for name, value in kwargs.items():
+            self.put_scalar(name, value, smoothing_hint, cur_iter)
+
+    def put_image(self, img_name: str, img_tensor: Any) -> None:
+        """`img_tensor` is RGB, of shape (3, H, W)."""
+        self.images.append((img_name, img_tensor, self.iter))
+
+    def put_histogram(self, hist_name: str, hist_tensor: torch.Tensor, bins: int = 1000) -> None:
+        self.histograms.append((hist_name, hist_tensor.detach().cpu().clone(), bins, self.iter))
+
+    def clear_images(self) -> None:
+        self.images = []
+
+    def clear_histograms(self) -> None:
+        self.histograms = []
+
+    @contextmanager
+    def name_scope(self, name: str) -> Iterator[None]:
+        outer, self._prefix = self._prefix, name.rstrip("/") + "/"
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    @contextmanager
+    def weighted(self, weight: float) -> Iterator[None]:
+        """Scalars put in such blocks, one per micro-batch, are averaged into one for the step."""
+        self._weight = weight
+        try:
+            yield
+        finally:
+            self._weight = None
+
+    def histories(self) -> dict[str, HistoryBuffer]:
+        self._read_tensors()
+        return dict(self._histories)
+
+    def history(self, name: str) -> HistoryBuffer:
+        return self.histories()[name]
+
+    def latest(self) -> dict[str, tuple[float, int]]:
+        """Each metric's last value, and the iteration at which it was put."""
+        return {name: history.values(-1)[0] for name, history in self.histories().items()}
+
+    def latest_with_smoothing_hint(self, window_size: int = 20) -> dict[str, tuple[float, int]]:
+        return {
+            name: (self._histories[name].median(window_size), at)
+            if self._smoothing_hints[name]
+            else (value, at)
+            for name, (value, at) in self.latest().items()
+        }
+
+    def smoothing_hints(self) -> dict[str, bool]:
+        return self._smoothing_hints
+
+    def merge_across_ranks(self) -> None:
+        """Replaces each new value by its mean over the ranks that have it. A collective."""
+        self._read_tensors()
+        unmerged, self._unmerged = self._unmerged, {}
+        if comm.get_world_size() == 1:
+            return
+        parts = defaultdict(list)
+        for values, hints in comm.all_gather((unmerged, self._smoothing_hints)):
+            self._smoothing_hints = hints | self._smoothing_hints
+            for key, part in values.items():
+                parts[key].append(part)
+        for name, history in self._histories.items():
+            history.truncate(self._merged_lengths.get(name, 0))
+        for name, iteration in sorted(parts, key=lambda key: key[1]):
+            self._histories[name].update(_weighted_mean(parts[name, iteration])[0], iteration)
+        self._merged_lengths = {name: len(history) for name, history in self._histories.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {"smooth": self._smoothing_hints[name], "values": history.values(-_SAVED_VALUES)}
+            for name, history in self.histories().items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            self._smoothing_hints[name] = saved["smooth"]
+            self._histories[name] = HistoryBuffer()
+            for value, iteration in saved["values"]:
+                self._histories[name].update(value, iteration)
+            self._merged_lengths[name] = len(saved["values"])
+
+    def _read_tensors(self) -> None:
+        unread, self._unread = self._unread, []
+        groups = defaultdict(list)
+        for position, (name, iteration, value, weight) in enumerate(unread):
+            alone = position if weight is None else None
+            groups[name, iteration, alone].append((float(value), weight or 1.0))
+        for (name, iteration, _), parts in groups.items():
+            self._unmerged[name, iteration] = _weighted_mean(parts)
+            self._histories[name].update(self._unmerged[name, iteration][0], iteration)
+
+
+def _weighted_mean(parts: list[tuple[float, float]]) -> tuple[float, float]:
+    """The mean of (value, weight) pairs, exact when the values are equal, and their weight."""
+    total = sum(weight for _, weight in parts)
+    if len({value for value, _ in parts}) == 1:
+        return parts[0][0], total
+    return sum(value * weight for value, weight in parts) / total, total

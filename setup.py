@@ -1,0 +1,77 @@
+"""Packaging. Tool settings are in pyproject.toml."""
+
+import re
+import shutil
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).parent
+
+
+class BuildWithConfigs(build_py):
+    """Ships the top-level configs/ inside the package, where model_zoo looks for it."""
+
+    def run(self) -> None:
+        super().run()
+        target = Path(self.build_lib, "d2lite", "model_zoo", "configs")
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(ROOT / "configs", target)
+
+
+EXTRAS = {
+    "tensorboard": ["tensorboard"],
+    "plots": ["matplotlib"],
+    "timm": ["timm>=1.0"],
+    "fast-eval": ["hotcoco>=1.3"],
+}
+EXTRAS["all"] = [package for packages in EXTRAS.values() for package in packages]
+EXTRAS["dev"] = [
+    *EXTRAS["all"],
+    "build",
+    "hypothesis",
+    "import-linter",
+    "ipykernel",
+    "jupyter_client",
+    "mlflow-skinny",
+    "mypy",
+    "pytest",
+    "pytest-timeout",
+    "ruff",
+    "types-psutil",
+    "types-PyYAML",
+    "types-tabulate",
+    "types-tqdm",
+]
+
+setup(
+    name="d2lite",
+    version=re.findall(r'__version__ = "(.+)"', (ROOT / "d2lite/__init__.py").read_text())[0],
+    description="Train detection and instance segmentation models on several GPUs, in pure Python",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["d2lite", "d2lite.*"]),
+    package_data={"d2lite": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=[
+        "torch>=2.9",
+        "torchvision>=0.24",
+        "cloudpickle>=3.0",
+        "fvcore>=0.1.5",
+        "huggingface_hub",
+        "iopath>=0.1.9",
+        "numpy",
+        "Pillow>=10.1",
+        "psutil",
+        "pycocotools>=2.0.7",
+        "PyYAML",
+        "safetensors",
+        "tabulate",
+        "tqdm",
+        "yacs>=0.1.8",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["d2lite = d2lite.cli:main"]},
+    cmdclass={"build_py": BuildWithConfigs},
+)
