@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+LOADING = "loading data"
+PROBING = "first all-reduce"
+
 _RECORD_BYTES = 2048
 _PLUMBING = (os.path.dirname(__file__) + os.sep, contextmanager.__code__.co_filename)
 

@@ -1,0 +1,82 @@
+"""Stack dumps on request. faulthandler writes them from a signal handler, so it needs no GIL."""
+
+import faulthandler
+import os
+import re
+import signal
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from ..utils.progress import describe_line
+
+# Walking the stack of a thread that is running can crash, so a busy process shows only one.
+_FIRST_SIGNAL = getattr(signal, "SIGRTMIN", None)
+MAIN_THREAD = _FIRST_SIGNAL + 5 if _FIRST_SIGNAL else signal.SIGUSR2
+ALL_THREADS = _FIRST_SIGNAL + 6 if _FIRST_SIGNAL else signal.SIGUSR2
+
+_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
+_LIBRARIES = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages", "<frozen")
+_PACKAGE = str(Path(__file__).parents[1])
+_DEBUGGER_PROMPTS = {"interaction", "_cmdloop", "do_wait_suspend"}
+
+
+class Frame(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+
+def dump_file(folder: Path, pid: int) -> Path:
+    return folder / f"stack.{pid}"
+
+
+def answer_requests(folder: Path) -> int:
+    """Makes this process dump its stack when asked, and when it crashes."""
+    partial = folder / f"opening.{os.getpid()}"
+    file = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.register(ALL_THREADS, file, all_threads=True)
+    faulthandler.register(MAIN_THREAD, file, all_threads=False)
+    faulthandler.enable(file, all_threads=False)
+    # The name says "you may signal me", so it appears only once the handlers are there.
+    partial.replace(dump_file(folder, os.getpid()))
+    return file
+
+
+def stop_answering(file: int) -> None:
+    faulthandler.disable()
+    for number in (ALL_THREADS, MAIN_THREAD):
+        faulthandler.unregister(number)
+    os.close(file)
+
+
+def main_frames(dump: str) -> list[Frame]:
+    """The main thread's frames, innermost first. A dump lists that thread last."""
+    found = _FRAME.findall(dump.rpartition("(most recent call first):")[2])
+    return [Frame(filename, int(line), function) for filename, line, function in found]
+
+
+def telling_line(frames: list[Frame]) -> str:
+    """The innermost line of the user's code or of d2lite, and failing that, of a library."""
+
+    def is_telling(filename: str) -> bool:
+        if filename.startswith(_PACKAGE + os.sep):
+            return not filename.startswith(os.path.join(_PACKAGE, "utils"))
+        return not any(library in filename for library in _LIBRARIES)
+
+    telling = [frame for frame in frames if is_telling(frame.filename)] or frames
+    return describe_line(*telling[0]) if telling else ""
+
+
+def direct_collective(frames: list[Frame]) -> str | None:
+    """The torch.distributed function that user code is in, which d2lite has no record of."""
+    calls = [frame.function for frame in frames if frame.filename.endswith("distributed_c10d.py")]
+    return calls[-1] if calls else None
+
+
+def is_at_debugger_prompt(frames: list[Frame]) -> bool:
+    return any(frame.function in _DEBUGGER_PROMPTS for frame in frames)
+
+
+def is_fetching_a_sample(frames: list[Frame]) -> bool:
+    return any(frame.filename.endswith(os.path.join("_utils", "fetch.py")) for frame in frames)
