@@ -1,0 +1,31 @@
+"""Datasets, their cleaning and augmentation, and loaders."""
+
+from ..utils.catalog import DatasetCatalog, Metadata, MetadataCatalog
+from . import datasets, detection_utils, samplers, transforms
+from .build import (
+    build_detection_test_loader,
+    build_detection_train_loader,
+    get_detection_dataset_dicts,
+    print_instances_class_histogram,
+)
+from .common import DatasetFromList, MapDataset
+from .dataset_mapper import DatasetMapper
+from .train_loader import build_batch_data_loader
+
+__all__ = [
+    "DatasetCatalog",
+    "DatasetFromList",
+    "DatasetMapper",
+    "MapDataset",
+    "Metadata",
+    "MetadataCatalog",
+    "build_batch_data_loader",
+    "build_detection_test_loader",
+    "build_detection_train_loader",
+    "datasets",
+    "detection_utils",
+    "get_detection_dataset_dicts",
+    "print_instances_class_histogram",
+    "samplers",
+    "transforms",
+]

@@ -1,0 +1,177 @@
+"""Builds loaders from a config."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from ..config import CfgNode, configurable
+from ..utils.catalog import DatasetDict
+from ..utils.errors import UserError
+from .checks import check_image_files
+from .common import DatasetFromList, MapDataset
+from .configuring import configure_datasets
+from .dataset_mapper import DatasetMapper
+from .inference_loader import InferenceLoader
+from .loading import load_dataset
+from .samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
+from .train_loader import TrainLoader, orientations
+
+logger = logging.getLogger(__name__)
+
+Names = str | Sequence[str]
+Mapper = Callable[[DatasetDict], Any]
+Collate = Callable[[list[Any]], Any]
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _records(names: Names, filter_empty: bool, min_keypoints: int) -> Iterable[DatasetDict]:
+    for name in _listed(names):
+        for record in load_dataset(name).records:
+            if "annotations" not in record or _is_usable(record, filter_empty, min_keypoints):
+                yield record
+
+
+def _is_usable(record: DatasetDict, filter_empty: bool, min_keypoints: int) -> bool:
+    objects = record["annotations"]
+    if filter_empty and all(each["iscrowd"] for each in objects):
+        return False
+    labelled = (flag > 0 for each in objects for flag in each.get("keypoints", ())[2::3])
+    return not min_keypoints or sum(labelled) >= min_keypoints
+
+
+def get_detection_dataset_dicts(
+    names: Names,
+    filter_empty: bool = True,
+    min_keypoints: int = 0,
+    proposal_files: None = None,
+    check_consistency: bool = True,
+) -> list[DatasetDict]:
+    """The cleaned dicts of one or more datasets, less the images that the filters drop."""
+    if proposal_files:
+        raise UserError("proposal_files is given, but d2lite has no precomputed proposals.")
+    classes = {load_dataset(name).classes for name in _listed(names)}
+    if check_consistency and len(classes) > 1:
+        raise UserError(
+            f"the datasets {_listed(names)} list different classes.\n"
+            "Name them all in DATASETS.TRAIN, which matches classes by name."
+        )
+    return list(_records(names, filter_empty, min_keypoints))
+
+
+def print_instances_class_histogram(
+    dataset_dicts: Iterable[DatasetDict], class_names: Sequence[str]
+) -> None:
+    counts = [0] * len(class_names)
+    for each in (each for image in dataset_dicts for each in image["annotations"]):
+        counts[each["category_id"]] += not each.get("iscrowd")
+    table = tabulate(zip(class_names, counts), ["class", "objects"], disable_numparse=[0])
+    logger.info("Objects by class:\n%s", table)
+
+
+def _from_catalog(cfg: CfgNode, names: Names, mapper: Mapper | None, **filters: Any) -> DatasetFromList:
+    configure_datasets(cfg, _listed(names))
+    for dataset in map(load_dataset, _listed(names)):
+        # A mapper of the user's may get its pixels from anywhere.
+        if dataset.is_from_files or type(mapper) in (type(None), DatasetMapper):
+            check_image_files(dataset)
+    return DatasetFromList(_records(names, **filters))
+
+
+def _train_loader_from_config(
+    cfg: CfgNode, mapper: Mapper | None = None, *, dataset: Any = None, sampler: Any = None
+) -> dict[str, Any]:
+    options = cfg.DATALOADER
+    if dataset is None:
+        if not cfg.DATASETS.TRAIN:
+            raise UserError("there is nothing to train on. Add: DATASETS.TRAIN path/to/labels")
+        min_keypoints = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE * cfg.MODEL.KEYPOINT_ON
+        filters = {"filter_empty": options.FILTER_EMPTY_ANNOTATIONS, "min_keypoints": min_keypoints}
+        dataset = _from_catalog(cfg, cfg.DATASETS.TRAIN, mapper, **filters)
+    if sampler is None and options.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+        factors_of = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency
+        factors = factors_of(dataset, options.REPEAT_THRESHOLD, options.REPEAT_SQRT)
+        sampler = RepeatFactorTrainingSampler(factors)
+    return {
+        "dataset": dataset,
+        "mapper": mapper or DatasetMapper(cfg, True),
+        "sampler": sampler,
+        "total_batch_size": cfg.SOLVER.IMS_PER_BATCH,
+        "aspect_ratio_grouping": options.ASPECT_RATIO_GROUPING,
+        "num_workers": options.NUM_WORKERS,
+        "micro_batch_size": cfg.SOLVER.MICRO_BATCH_SIZE,
+        "seed": cfg.SEED if cfg.SEED >= 0 else None,
+        "max_corrupt_images": options.MAX_CORRUPT_IMAGES,
+    }
+
+
+def _mapped(dataset: Any, mapper: Mapper | None) -> Any:
+    if not hasattr(dataset, "__len__"):
+        raise UserError("a loader needs a dataset with a length. Override build_train_loader.")
+    dataset = DatasetFromList(dataset) if isinstance(dataset, list) else dataset
+    return dataset if mapper is None else MapDataset(dataset, mapper)
+
+
+@configurable(from_config=_train_loader_from_config)
+def build_detection_train_loader(
+    dataset: Any,
+    *,
+    mapper: Mapper | None,
+    sampler: Iterable[int] | None = None,
+    total_batch_size: int,
+    aspect_ratio_grouping: bool = True,
+    num_workers: int = 0,
+    collate_fn: Collate | None = None,
+    micro_batch_size: int = 0,
+    seed: int | None = None,
+    max_corrupt_images: int = 10,
+) -> TrainLoader:
+    """An endless loader. Each item is this rank's part of one step's batch, as a list."""
+    dataset = _mapped(dataset, mapper)
+    if len(dataset) == 0:
+        raise UserError(
+            "no training image is left: none has an object (or a keypoint, with KEYPOINT_ON).\n"
+            "To see what the labels hold, run: d2lite check DATASET"
+        )
+    return TrainLoader(
+        dataset,
+        TrainingSampler(len(dataset)) if sampler is None else sampler,
+        total_batch_size,
+        groups=orientations(dataset) if aspect_ratio_grouping else None,
+        num_workers=num_workers,
+        collate_fn=collate_fn,
+        micro_batch_size=micro_batch_size,
+        seed=seed,
+        max_corrupt_images=max_corrupt_images,
+    )
+
+
+def _test_loader_from_config(
+    cfg: CfgNode, dataset_name: Names, mapper: Mapper | None = None
+) -> dict[str, Any]:
+    return {
+        "dataset": _from_catalog(cfg, dataset_name, mapper, filter_empty=False, min_keypoints=0),
+        "mapper": mapper or DatasetMapper(cfg, False),
+        "batch_size": cfg.TEST.IMS_PER_BATCH,
+        "num_workers": cfg.DATALOADER.NUM_WORKERS,
+    }
+
+
+@configurable(from_config=_test_loader_from_config)
+def build_detection_test_loader(
+    dataset: Any,
+    *,
+    mapper: Mapper | None,
+    sampler: Any = None,
+    batch_size: int = 1,
+    num_workers: int = 0,
+    collate_fn: Collate | None = None,
+) -> InferenceLoader:
+    """A loader over this rank's share of the images. Each item is a list of `batch_size`."""
+    dataset = _mapped(dataset, mapper)
+    sampler = InferenceSampler(len(dataset)) if sampler is None else sampler
+    return InferenceLoader(dataset, sampler, batch_size, num_workers, collate_fn)

@@ -1,0 +1,97 @@
+"""The VGG Image Annotator, versions 1 and 2: exported regions, or a saved project."""
+
+from pathlib import Path
+from typing import Any
+
+from ..cleaning import BadValue, Report, to_numbers
+from ..sources import DATASET_READER_REGISTRY, WHOLE, DatasetReader, RawDataset, split_named_in
+from .files import (
+    ImageFinder,
+    box_fields,
+    ellipse,
+    files_in,
+    mentions,
+    number_classes,
+    polygon_fields,
+    read_json,
+    reading,
+)
+from ...utils.errors import UserError, some_of
+
+_CLASS_ATTRIBUTES = ("class", "label", "category", "name", "type", "object")
+_NAMELESS = "object"
+
+
+@DATASET_READER_REGISTRY.register()
+class ViaReader(DatasetReader):
+    def find(self, path: Path) -> dict[str, Any]:
+        files = [file for file in files_in(path, ".json")[:50] if mentions(file, "regions")]
+        by_split = {split_named_in(file.stem) or WHOLE: file for file in files}
+        if len(files) > 1 and (len(by_split) < len(files) or WHOLE in by_split):
+            raise UserError(f"{path} holds several VIA files. Name one of: {some_of(files)}")
+        return by_split
+
+    def read(self, location: Path, image_root: Path | None) -> RawDataset:
+        content, report, records = read_json(location), Report(), []
+        finder = ImageFinder([image_root or location.parent], report)
+        with reading(location):
+            images = list(content.get("_via_img_metadata", content).values())
+            attribute = _class_attribute([region for image in images for region in _regions(image)])
+        for position, image in enumerate(images):
+            with reading(location, str(image.get("filename", f"image {position}"))):
+                objects = [_object(region, attribute) for region in _regions(image)]
+                if None in objects:
+                    report.note("images with points, which are dropped", image["filename"])
+                file_name = finder.find(str(image["filename"]))
+                records.append({"file_name": file_name, "annotations": list(filter(None, objects))})
+        return RawDataset(str(location), records, number_classes(records), report=report)
+
+
+def _regions(image: dict[str, Any]) -> list[dict[str, Any]]:
+    regions = image.get("regions") or []
+    return [each for each in (regions.values() if isinstance(regions, dict) else regions) if each]
+
+
+def _class_attribute(regions: list[dict[str, Any]]) -> str | None:
+    """VIA has no classes, only attributes that each project names for itself."""
+    attributes = [region.get("region_attributes") or {} for region in regions]
+    names = sorted({name for each in attributes for name, value in each.items() if value != ""})
+    usual = [name for wanted in _CLASS_ATTRIBUTES for name in names if name.lower() == wanted]
+    if len(names) > 1 and not usual:
+        raise BadValue(f'the class could be any of the attributes {some_of(names)}. Rename it to "class"')
+    return next(iter(usual or names), None)
+
+
+def _class_name(region: dict[str, Any], attribute: str | None) -> str:
+    if attribute is None:
+        return _NAMELESS
+    value = (region.get("region_attributes") or {}).get(attribute, "")
+    chosen = [name for name, is_on in value.items() if is_on] if isinstance(value, dict) else [value]
+    if len(chosen) != 1 or not str(chosen[0]).strip():
+        raise BadValue(f"a region needs one value of {attribute!r}, and has {value!r}")
+    return str(chosen[0]).strip()
+
+
+def _object(region: dict[str, Any], attribute: str | None) -> dict[str, Any] | None:
+    shape = region["shape_attributes"]
+
+    def numbers(*keys: str) -> list[Any]:
+        return to_numbers([shape[key] for key in keys], "shape").tolist()
+
+    kind = shape["name"]
+    if kind == "point":
+        return None
+    if kind == "rect":
+        x, y, width, height = numbers("x", "y", "width", "height")
+        fields = box_fields(x, y, x + width, y + height)
+    elif kind in ("polygon", "polyline"):
+        # VIA numbers a vertex by its pixel, whose centre is half a pixel further on.
+        points = zip(*numbers("all_points_x", "all_points_y"))
+        fields = polygon_fields([value + 0.5 for point in points for value in point])
+    elif kind == "circle":
+        fields = polygon_fields(ellipse(*numbers("cx", "cy", "r", "r")))
+    elif kind == "ellipse":
+        fields = polygon_fields(ellipse(*numbers("cx", "cy", "rx", "ry"), float(shape.get("theta", 0))))  # type: ignore[call-arg]
+    else:
+        raise BadValue(f"a region has the shape {kind!r}, which d2lite does not know")
+    return {"category": _class_name(region, attribute), **fields}

@@ -1,0 +1,198 @@
+"""The pieces that a mapper is made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config import CfgNode
+from ..structures import (
+    BitMasks,
+    Boxes,
+    BoxMode,
+    Instances,
+    Keypoints,
+    PolygonMasks,
+    polygons_to_bitmask,
+)
+from ..structures.rle import decode_rle
+from ..utils.catalog import DatasetDict, MetadataCatalog
+from ..utils.errors import UserError
+from . import transforms as T
+from .images import (
+    SizeMismatchError,
+    convert_image_to_rgb,
+    convert_PIL_to_numpy,
+    read_image,
+    size_mismatch,
+)
+from .loading import load_dataset
+
+__all__ = [
+    "SizeMismatchError",
+    "annotations_to_instances",
+    "build_augmentation",
+    "build_transform_gen",
+    "check_image_size",
+    "convert_PIL_to_numpy",
+    "convert_image_to_rgb",
+    "create_keypoint_hflip_indices",
+    "filter_empty_instances",
+    "read_image",
+    "transform_instance_annotations",
+    "transform_keypoint_annotations",
+]
+
+ImageSize = tuple[int, ...]  # height, width
+
+
+def check_image_size(dataset_dict: DatasetDict, image: np.ndarray) -> None:
+    """Raises if the dict records another size, and records the size if it has none."""
+    height, width = image.shape[:2]
+    recorded = dataset_dict.setdefault("width", width), dataset_dict.setdefault("height", height)
+    if recorded != (width, height):
+        raise size_mismatch(dataset_dict.get("file_name", "an image"), (width, height), recorded)
+
+
+def corners_of(annotation: dict[str, Any]) -> Any:
+    """The object's box as x0, y0, x1, y1."""
+    return BoxMode.convert(annotation["bbox"], annotation["bbox_mode"], BoxMode.XYXY_ABS)
+
+
+def _as_list(transforms: Any) -> T.TransformList:
+    if isinstance(transforms, T.TransformList):
+        return transforms
+    return T.TransformList(transforms if isinstance(transforms, list | tuple) else [transforms])
+
+
+def transform_instance_annotations(
+    annotation: dict[str, Any],
+    transforms: Any,
+    image_size: ImageSize,
+    *,
+    keypoint_hflip_indices: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """Replaces an object's box, mask and keypoints by their transformed ones, and returns it."""
+    transforms = _as_list(transforms)
+    box = transforms.apply_box(np.array([corners_of(annotation)], dtype=float))[0]
+    annotation.update(bbox=box.clip(0, image_size[1::-1] * 2), bbox_mode=BoxMode.XYXY_ABS)
+    mask = annotation.get("segmentation")
+    if isinstance(mask, list):
+        moved = transforms.apply_polygons([np.array(p, dtype=float).reshape(-1, 2) for p in mask])
+        annotation["segmentation"] = [polygon.ravel() for polygon in moved]
+    elif mask is not None:
+        pixels = decode_rle(mask) if isinstance(mask, dict) else mask
+        annotation["segmentation"] = transforms.apply_segmentation(pixels.astype(np.uint8))
+    if "keypoints" in annotation:
+        annotation["keypoints"] = transform_keypoint_annotations(
+            annotation["keypoints"], transforms, image_size, keypoint_hflip_indices
+        )
+    return annotation
+
+
+def transform_keypoint_annotations(
+    keypoints: Any,
+    transforms: Any,
+    image_size: ImageSize,
+    keypoint_hflip_indices: Sequence[int] | None = None,
+) -> np.ndarray:
+    """(K, 3) keypoints. Those that leave the image become unlabelled; a mirror swaps the sides."""
+    transforms = _as_list(transforms)
+    moved = np.array(keypoints, dtype=float).reshape(-1, 3)
+    moved[:, :2] = transforms.apply_coords(moved[:, :2].copy())
+    is_outside = ((moved[:, :2] < 0) | (moved[:, :2] > image_size[1::-1])).any(1)
+    moved[is_outside | (moved[:, 2] == 0)] = 0
+    mirrors = sum(isinstance(step, T.HFlipTransform) for step in transforms.transforms)
+    if mirrors % 2 == 0:
+        return moved
+    if keypoint_hflip_indices is None or len(keypoint_hflip_indices) != len(moved):
+        raise UserError(
+            f"to mirror {len(moved)} keypoints, the dataset's metadata needs that many "
+            "keypoint_names and a keypoint_flip_map.\nSet those, or add: INPUT.RANDOM_FLIP none"
+        )
+    return moved[list(keypoint_hflip_indices)]
+
+
+def annotations_to_instances(
+    annos: Sequence[dict[str, Any]], image_size: ImageSize, mask_format: str = "polygon"
+) -> Instances:
+    """`gt_boxes` and `gt_classes`, and `gt_masks` and `gt_keypoints` if any object has them.
+
+    If only some objects have a mask, `gt_has_mask` says which.
+    """
+    height, width = image_size[:2]
+    instances = Instances(
+        (height, width),
+        gt_boxes=Boxes([corners_of(each) for each in annos]),
+        gt_classes=torch.tensor([int(each["category_id"]) for each in annos], dtype=torch.int64),
+    )
+    has_mask = [each.get("segmentation") is not None for each in annos]
+    if any(has_mask):
+        masks = [each["segmentation"] if has else [] for each, has in zip(annos, has_mask)]
+        if mask_format == "polygon" and all(isinstance(mask, list) for mask in masks):
+            instances.gt_masks = PolygonMasks(masks)
+        else:
+            instances.gt_masks = BitMasks(np.stack([to_pixels(m, height, width) for m in masks]))
+        if not all(has_mask):
+            instances.gt_has_mask = torch.tensor(has_mask)
+    labelled = [np.reshape(each["keypoints"], (-1, 3)) for each in annos if "keypoints" in each]
+    if labelled:
+        rows = [np.reshape(each.get("keypoints", labelled[0] * 0), (-1, 3)) for each in annos]
+        instances.gt_keypoints = Keypoints(np.stack(rows))
+    return instances
+
+
+def to_pixels(mask: Any, height: int, width: int) -> np.ndarray:
+    """Polygons, an RLE or an array, as (H, W) bool."""
+    if isinstance(mask, list):
+        return polygons_to_bitmask(mask, height, width)
+    return decode_rle(mask) if isinstance(mask, dict) else np.asarray(mask, dtype=bool)
+
+
+def filter_empty_instances(
+    instances: Instances,
+    by_box: bool = True,
+    by_mask: bool = True,
+    box_threshold: float = 1e-5,
+    return_mask: bool = False,
+) -> Any:
+    """Drops objects that a crop or a resize has left with no box or no mask."""
+    kept = torch.ones(len(instances), dtype=torch.bool)
+    if by_box:
+        kept &= instances.gt_boxes.nonempty(box_threshold)
+    if by_mask and instances.has("gt_masks"):
+        never_had_one = ~instances.gt_has_mask if instances.has("gt_has_mask") else False
+        kept &= instances.gt_masks.nonempty() | never_had_one
+    remaining = instances if kept.all() else instances[kept]
+    return (remaining, kept) if return_mask else remaining
+
+
+def create_keypoint_hflip_indices(dataset_names: str | Sequence[str]) -> list[int]:
+    """For each keypoint, the index of the one that a mirror puts in its place."""
+    name = dataset_names if isinstance(dataset_names, str) else dataset_names[0]
+    metadata = MetadataCatalog.get(name)
+    if metadata.get("keypoint_names") is None:
+        load_dataset(name)  # a COCO file may name them
+    names = list(metadata.get("keypoint_names", ()))
+    partners = {a: b for pair in metadata.get("keypoint_flip_map", ()) for a, b in (pair, pair[::-1])}
+    return [names.index(partners.get(keypoint, keypoint)) for keypoint in names]
+
+
+def build_augmentation(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
+    """The resize; and in training, the flip and the colour jitter."""
+    options = cfg.INPUT
+    if not is_train:
+        return [T.ResizeShortestEdge(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST, "choice")]
+    sizes = (options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN, options.MIN_SIZE_TRAIN_SAMPLING)
+    steps: list[T.Augmentation] = [T.ResizeShortestEdge(*sizes)]
+    if options.RANDOM_FLIP != "none":
+        is_vertical = options.RANDOM_FLIP == "vertical"
+        steps.append(T.RandomFlip(horizontal=not is_vertical, vertical=is_vertical))
+    jitter = options.COLOR_JITTER
+    amounts = (jitter.BRIGHTNESS, jitter.CONTRAST, jitter.SATURATION)
+    kinds = (T.RandomBrightness, T.RandomContrast, T.RandomSaturation)
+    return steps + [kind(1 - amount, 1 + amount) for kind, amount in zip(kinds, amounts) if amount]
+
+
+build_transform_gen = build_augmentation

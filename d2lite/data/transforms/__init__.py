@@ -1,0 +1,77 @@
+"""A Transform is a fixed operation on images and labels. An Augmentation draws one at random."""
+
+from fvcore.transforms.transform import (
+    BlendTransform,
+    HFlipTransform,
+    NoOpTransform,
+    PadTransform,
+    Transform,
+    TransformList,
+    VFlipTransform,
+)
+
+from .augmentation import (
+    AugInput,
+    Augmentation,
+    AugmentationList,
+    RandomApply,
+    StandardAugInput,
+    TransformGen,
+    apply_augmentations,
+    apply_transform_gens,
+)
+from .color import (
+    ColorTransform,
+    PILColorTransform,
+    RandomBrightness,
+    RandomContrast,
+    RandomLighting,
+    RandomSaturation,
+)
+from .geometry import CropTransform, ExtentTransform, ResizeTransform, RotationTransform
+from .random_geometry import (
+    FixedSizeCrop,
+    RandomCrop,
+    RandomExtent,
+    RandomFlip,
+    RandomRotation,
+    Resize,
+    ResizeScale,
+    ResizeShortestEdge,
+)
+
+__all__ = [
+    "AugInput",
+    "Augmentation",
+    "AugmentationList",
+    "BlendTransform",
+    "ColorTransform",
+    "CropTransform",
+    "ExtentTransform",
+    "FixedSizeCrop",
+    "HFlipTransform",
+    "NoOpTransform",
+    "PILColorTransform",
+    "PadTransform",
+    "RandomApply",
+    "RandomBrightness",
+    "RandomContrast",
+    "RandomCrop",
+    "RandomExtent",
+    "RandomFlip",
+    "RandomLighting",
+    "RandomRotation",
+    "RandomSaturation",
+    "Resize",
+    "ResizeScale",
+    "ResizeShortestEdge",
+    "ResizeTransform",
+    "RotationTransform",
+    "StandardAugInput",
+    "Transform",
+    "TransformGen",
+    "TransformList",
+    "VFlipTransform",
+    "apply_augmentations",
+    "apply_transform_gens",
+]
