@@ -1,5 +1,6 @@
 """Every config key, with its default and meaning. docs/config.md is generated from this file."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -258,7 +259,9 @@ KEYS: dict[str, Key] = {
     "SOLVER.AMP.DTYPE": Key("float16", "Its low precision.", choices=("float16", "bfloat16")),
     "SOLVER.EMA.ENABLED": Key(False, "Evaluates and saves a moving average of the weights."),
     "SOLVER.EMA.DECAY": _fraction(0.999, "Share of the average kept at each step."),
-    "SOLVER.CHECKPOINT_PERIOD": _amount(5000, "Steps between checkpoints; 0 saves at the end only."),
+    "SOLVER.CHECKPOINT_PERIOD": _amount(
+        5000, "Steps between checkpoints; 0 saves at the end only."
+    ),
     "SOLVER.CHECKPOINTS_TO_KEEP": _amount(0, "Periodic checkpoints to keep; 0 keeps all."),
     # Evaluation
     "TEST.EVAL_PERIOD": _amount(0, "Steps between evaluations; 0 evaluates at the end only."),
@@ -269,6 +272,7 @@ KEYS: dict[str, Key] = {
     ),
     "TEST.SAVE_BEST": Key(False, "Keeps model_best.pth."),
     "TEST.EARLY_STOP_PATIENCE": _amount(0, "Stops after this many scores with no gain; 0 is off."),
+    "TEST.DRY_RUN": Key(True, "Rehearses evaluation on one batch before the first step."),
     "TEST.IMS_PER_BATCH": _count(1, "Images per worker in one forward pass of evaluation."),
     "TEST.DETECTIONS_PER_IMAGE": _count(100, "Most detections per image; also the scorer's cap."),
     "TEST.KEYPOINT_OKS_SIGMAS": Key([], "Tolerance per keypoint; empty is COCO's.", like=[0.0]),
@@ -327,8 +331,6 @@ UNSUPPORTED = {
     key: Key(default, feature) for feature, keys in _ABSENT.items() for key, default in keys.items()
 }
 
-_WHOLE_NUMBER_LISTS = ("SOLVER.STEPS", "INPUT.MIN_SIZE_TRAIN")
-
 
 def convert_for_key(key: str, value: Any) -> Any:
     """`value` as `key` holds it, or a UserError that says what the key takes."""
@@ -337,10 +339,12 @@ def convert_for_key(key: str, value: Any) -> Any:
         return guess(value)
     try:
         result = convert(value, definition.default if definition.like is None else definition.like)
-        if key in _WHOLE_NUMBER_LISTS:
+        if key == "SOLVER.STEPS":  # often computed, as 0.7 * MAX_ITER
+            result = tuple(math.ceil(round(step, 6)) for step in result)
+        elif key == "INPUT.MIN_SIZE_TRAIN":
             result = tuple(to_int(item) for item in result)
         _check_range(result, definition)
-    except ValueError as expected:
+    except (ValueError, OverflowError) as expected:
         raise UserError(f"{key} takes {expected}, not {guess(value)!r}.") from None
     if key in UNSUPPORTED and result != definition.default:
         raise UserError(

@@ -65,7 +65,9 @@ class CfgNode(FvcoreCfgNode):
     @classmethod
     def load_cfg(cls, cfg_file_obj_or_str: Any) -> "CfgNode":
         source = cfg_file_obj_or_str
-        return cls(guess(parse_yaml(source if isinstance(source, str) else source.read(), "config")))
+        return cls(
+            guess(parse_yaml(source if isinstance(source, str) else source.read(), "config"))
+        )
 
     def dump(self, **kwargs: Any) -> str:
         """YAML that loads back to the same config. A class count that nobody set is left out."""

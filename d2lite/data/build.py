@@ -73,7 +73,9 @@ def print_instances_class_histogram(
     logger.info("Objects by class:\n%s", table)
 
 
-def _from_catalog(cfg: CfgNode, names: Names, mapper: Mapper | None, **filters: Any) -> DatasetFromList:
+def _from_catalog(
+    cfg: CfgNode, names: Names, mapper: Mapper | None, **filters: Any
+) -> DatasetFromList:
     configure_datasets(cfg, _listed(names))
     for dataset in map(load_dataset, _listed(names)):
         # A mapper of the user's may get its pixels from anywhere.

@@ -21,7 +21,9 @@ def _listing(lines: list[str]) -> str:
 
 def check_image_files(dataset: CleanDataset, headers: int = HEADERS_CHECKED_AT_START) -> None:
     """Checks that every image exists, and that up to `headers` of them have the recorded size."""
-    sizes = {str(each.get("file_name")): (each["width"], each["height"]) for each in dataset.records}
+    sizes = {
+        str(each.get("file_name")): (each["width"], each["height"]) for each in dataset.records
+    }
     local = [name for name in sizes if "://" not in name]
     missing = [name for name in local if not os.path.isfile(name)]
     if missing:
@@ -50,9 +52,17 @@ def check_labels(cfg: CfgNode, dataset: CleanDataset, is_train: bool) -> None:
         boxes_only = count_of(census.objects - census.with_mask, "object")
         logger.info("%s: %s with no mask, used for boxes only.", dataset.name, boxes_only)
     wanted = cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS
-    if cfg.MODEL.KEYPOINT_ON and census.keypoint_counts != {wanted} and (is_train or census.keypoint_counts):
+    if (
+        cfg.MODEL.KEYPOINT_ON
+        and census.keypoint_counts != {wanted}
+        and (is_train or census.keypoint_counts)
+    ):
         found = sorted(census.keypoint_counts)
-        fix = f"ROI_KEYPOINT_HEAD.NUM_KEYPOINTS {found[0]}" if len(found) == 1 else "KEYPOINT_ON false"
+        fix = (
+            f"ROI_KEYPOINT_HEAD.NUM_KEYPOINTS {found[0]}"
+            if len(found) == 1
+            else "KEYPOINT_ON false"
+        )
         raise UserError(
             f"the model predicts {wanted} keypoints, but the objects of {dataset.name} have "
             f"{' or '.join(map(str, found)) or 'none'}.\nAdd: MODEL.{fix}"

@@ -15,7 +15,9 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def placeholders(names: Sequence[str], parents: Collection[str], used: Collection[int]) -> list[int]:
+def placeholders(
+    names: Sequence[str], parents: Collection[str], used: Collection[int]
+) -> list[int]:
     """The categories that hold no object and only stand for a parent, or for the background."""
     return [
         index

@@ -35,7 +35,10 @@ class Report:
         self._examples.setdefault(change, str(example))
 
     def lines(self) -> list[str]:
-        return [f"{change}: {n:,} (first: {self._examples[change]})" for change, n in self.counts.items()]
+        return [
+            f"{change}: {n:,} (first: {self._examples[change]})"
+            for change, n in self.counts.items()
+        ]
 
 
 class BadValue(ValueError):
@@ -88,7 +91,9 @@ class Cleaner:
         file_name = record.get("file_name")
         other = self._files_by_id.setdefault(id_key(record["image_id"]), file_name)
         if other != file_name:
-            raise BadValue(f"its id, {record['image_id']}, is also that of {other}. Give each its own")
+            raise BadValue(
+                f"its id, {record['image_id']}, is also that of {other}. Give each its own"
+            )
         record["width"], record["height"] = self._width, self._height = self._size(record)
         if record.get("annotations") is not None:
             cleaned = (self._numbered_object(*pair) for pair in enumerate(record["annotations"], 1))
@@ -99,11 +104,15 @@ class Cleaner:
         stated = to_numbers([record.get("width") or 0, record.get("height") or 0], "size")
         if stated.min() < 1:
             if "file_name" not in record:
-                raise BadValue('it has no "width" and "height", and no "file_name" to find them from')
+                raise BadValue(
+                    'it has no "width" and "height", and no "file_name" to find them from'
+                )
             return image_size(record["file_name"])
         width, height = map(round, stated.tolist())
         if width * height > MAX_PIXELS:
-            raise BadValue(f"it is {width}x{height}, more than {MAX_PIXELS:,} pixels. Cut it into tiles")
+            raise BadValue(
+                f"it is {width}x{height}, more than {MAX_PIXELS:,} pixels. Cut it into tiles"
+            )
         return width, height
 
     def _numbered_object(self, number: int, given: Any) -> dict[str, Any] | None:
@@ -146,7 +155,10 @@ class Cleaner:
             raise BadValue(f"its segmentation is {mask!r:.60}, which is neither polygons nor RLE")
         is_flat = not isinstance(mask[0], list | tuple | np.ndarray)
         is_points = len(mask) > 2 and all(map(_is_pair, mask))
-        parts = [to_numbers(part, "polygon").ravel() for part in ([mask] if is_flat or is_points else mask)]
+        parts = [
+            to_numbers(part, "polygon").ravel()
+            for part in ([mask] if is_flat or is_points else mask)
+        ]
         return [part.tolist() for part in parts if self._is_polygon(part)] or None
 
     def _is_polygon(self, part: np.ndarray) -> bool:
@@ -162,13 +174,17 @@ class Cleaner:
     def _clean_rle(self, rle: dict[str, Any]) -> dict[str, Any] | None:
         try:
             size, counts = [int(side) for side in rle["size"]], rle_counts(rle)
-            is_whole = all(type(n) is int and n >= 0 for n in counts) and sum(counts) == math.prod(size)
+            is_whole = all(type(n) is int and n >= 0 for n in counts) and sum(counts) == math.prod(
+                size
+            )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             is_whole = False
         if not is_whole:
             raise BadValue("its RLE mask is damaged: the runs do not add up to its size")
         if size != [self._height, self._width]:
-            raise BadValue(f"its RLE mask has size {size}, but the image's is {[self._height, self._width]}")
+            raise BadValue(
+                f"its RLE mask has size {size}, but the image's is {[self._height, self._width]}"
+            )
         if not any(counts[1::2]):
             self._report.note("empty masks, dropped", self._name)
             return None
@@ -227,9 +243,13 @@ class Cleaner:
             if abs(stated - measured) > max(0.25 * measured, 100):
                 self._report.note("stated areas far from their mask's, used as stated", self._name)
         elif mask is None:
-            each["area"] = math.prod(BoxMode.convert(each["bbox"], each["bbox_mode"], BoxMode.XYWH_ABS)[2:])
+            each["area"] = math.prod(
+                BoxMode.convert(each["bbox"], each["bbox_mode"], BoxMode.XYWH_ABS)[2:]
+            )
         else:
-            rle = mask if isinstance(mask, dict) else polygons_to_rle(mask, self._height, self._width)
+            rle = (
+                mask if isinstance(mask, dict) else polygons_to_rle(mask, self._height, self._width)
+            )
             each["area"] = float(coco_mask.area(rle))
 
     def _clean_keypoints(self, each: dict[str, Any]) -> None:

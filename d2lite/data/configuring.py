@@ -35,7 +35,9 @@ def training_classes(cfg: CfgNode, weights_count: Callable[[], int | None]) -> t
         if not own:
             dataset = read_dataset(name, _read_options(cfg))
             count = stated_class_count(cfg) or (weights_count() if dataset.placeholders else None)
-            own = dataset.classes if count == len(dataset.classes) else without_placeholders(dataset)
+            own = (
+                dataset.classes if count == len(dataset.classes) else without_placeholders(dataset)
+            )
             if not dataset.has_class_names and count and count > len(own):
                 own = tuple(map(str, range(count)))
         classes += [each for each in own if find_class(each, classes) is None]
@@ -57,7 +59,10 @@ def with_training_classes(
     cfg: CfgNode, weights_count: Callable[[], int | None] = lambda: None
 ) -> CfgNode:
     """A copy of `cfg` whose class names and count are settled for training."""
-    classes, count = cfg.MODEL.CLASS_NAMES or training_classes(cfg, weights_count), stated_class_count(cfg)
+    classes, count = (
+        cfg.MODEL.CLASS_NAMES or training_classes(cfg, weights_count),
+        stated_class_count(cfg),
+    )
     if classes and count not in (None, len(classes)):
         source = "MODEL.CLASS_NAMES" if cfg.MODEL.CLASS_NAMES else " and ".join(cfg.DATASETS.TRAIN)
         section = "RETINANET" if cfg.MODEL.META_ARCHITECTURE == "RetinaNet" else "ROI_HEADS"
@@ -69,7 +74,9 @@ def with_training_classes(
     return _with(cfg, classes, count)
 
 
-def with_known_classes(cfg: CfgNode, saved: Iterable[str] = (), count: int | None = None) -> CfgNode:
+def with_known_classes(
+    cfg: CfgNode, saved: Iterable[str] = (), count: int | None = None
+) -> CfgNode:
     """The same for inference, where the training set may be absent, or not the weights' own.
 
     `saved` and `count` are the class names and count of the weights, where those are known.

@@ -52,7 +52,9 @@ class DatasetMapper:
             "instance_mask_format": cfg.INPUT.MASK_FORMAT,
             "use_keypoint": cfg.MODEL.KEYPOINT_ON,
             "keypoint_hflip_indices": (
-                utils.create_keypoint_hflip_indices(cfg.DATASETS.TRAIN) if mirrors_keypoints else None
+                utils.create_keypoint_hflip_indices(cfg.DATASETS.TRAIN)
+                if mirrors_keypoints
+                else None
             ),
             "recompute_boxes": bool(crops) and cfg.MODEL.MASK_ON,
         }
@@ -60,13 +62,17 @@ class DatasetMapper:
     def __call__(self, dataset_dict: DatasetDict) -> DatasetDict:
         sample = dict(dataset_dict)
         size = (sample["width"], sample["height"]) if {"width", "height"} <= set(sample) else None
-        aug_input = T.AugInput(read_image(sample["file_name"], self.image_format, recorded_size=size))
+        aug_input = T.AugInput(
+            read_image(sample["file_name"], self.image_format, recorded_size=size)
+        )
         utils.check_image_size(sample, aug_input.image)
         transforms = self.augmentations(aug_input)
         sample["image"] = torch.from_numpy(np.array(aug_input.image.transpose(2, 0, 1), order="C"))
         annotations = sample.pop("annotations", [])
         if self.is_train:
-            sample["instances"] = self._instances(annotations, transforms, aug_input.image.shape[:2])
+            sample["instances"] = self._instances(
+                annotations, transforms, aug_input.image.shape[:2]
+            )
         return sample
 
     def _instances(
@@ -85,7 +91,10 @@ class DatasetMapper:
         ]
         instances = utils.annotations_to_instances(objects, size, self.instance_mask_format)
         if self.recompute_boxes and instances.has("gt_masks"):
-            fitted, has_mask = instances.gt_masks.get_bounding_boxes(), instances.gt_masks.nonempty()
+            fitted, has_mask = (
+                instances.gt_masks.get_bounding_boxes(),
+                instances.gt_masks.nonempty(),
+            )
             instances.gt_boxes.tensor[has_mask] = fitted.tensor[has_mask]
             instances.gt_boxes.clip(instances.image_size)
         return utils.filter_empty_instances(instances)

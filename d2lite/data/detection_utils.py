@@ -175,7 +175,9 @@ def create_keypoint_hflip_indices(dataset_names: str | Sequence[str]) -> list[in
     if metadata.get("keypoint_names") is None:
         load_dataset(name)  # a COCO file may name them
     names = list(metadata.get("keypoint_names", ()))
-    partners = {a: b for pair in metadata.get("keypoint_flip_map", ()) for a, b in (pair, pair[::-1])}
+    partners = {
+        a: b for pair in metadata.get("keypoint_flip_map", ()) for a, b in (pair, pair[::-1])
+    }
     return [names.index(partners.get(keypoint, keypoint)) for keypoint in names]
 
 

@@ -12,7 +12,18 @@ from ..utils.errors import UserError
 from ..utils.file_io import PathManager, StrPath
 
 MAX_PIXELS = 170_000_000
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".jfif")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".gif",
+    ".ppm",
+    ".jfif",
+)
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -52,7 +63,9 @@ def open_image(file_name: StrPath) -> Iterator[Image.Image]:
         raise UnreadableImage(f"{file_name} has more than {limit}.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UnreadableImage(f"cannot read {file_name}: {getattr(reason, 'strerror', None) or reason}.") from None
+        raise UnreadableImage(
+            f"cannot read {file_name}: {getattr(reason, 'strerror', None) or reason}."
+        ) from None
 
 
 def _orientation(image: Image.Image) -> int:

@@ -83,7 +83,11 @@ def options_of(name: str) -> ReadOptions:
 def load_dataset(name: str, options: ReadOptions | None = None) -> CleanDataset:
     """With no `options`, those of the last config that used this dataset."""
     dataset = read_dataset(name, options or options_of(name))
-    wanted = (options or options_of(name)).classes or stated_classes(name) or without_placeholders(dataset)
+    wanted = (
+        (options or options_of(name)).classes
+        or stated_classes(name)
+        or without_placeholders(dataset)
+    )
     dataset = _with_classes(dataset, wanted)
     if dataset.is_from_files:
         ids = {own: index for index, own in enumerate(dataset.category_ids)}
@@ -125,7 +129,9 @@ def _read(name: str, options: ReadOptions) -> CleanDataset:
     metadata = MetadataCatalog.get(name)
     source = DatasetCatalog.data.get(name) or source_at(name) or DatasetCatalog[name]
     is_from_files = isinstance(source, FileSource)
-    raw = source.read(options) if isinstance(source, FileSource) else _from_function(source, metadata)
+    raw = (
+        source.read(options) if isinstance(source, FileSource) else _from_function(source, metadata)
+    )
     census, cleaner = Census(), Cleaner(raw.source, raw.report, options.crowd_as_objects)
     records = DatasetFromList(census.counting(cleaner.clean(raw.records)))
     if len(records) == 0:
@@ -143,7 +149,8 @@ def _read(name: str, options: ReadOptions) -> CleanDataset:
         records,
         classes,
         category_ids=tuple(raw.category_ids or range(len(classes))),
-        placeholders=tuple(placeholders(classes, raw.parents, census.objects_by_class)) * is_from_files,
+        placeholders=tuple(placeholders(classes, raw.parents, census.objects_by_class))
+        * is_from_files,
         census=census,
         report=raw.report,
         is_from_files=is_from_files,
@@ -154,9 +161,13 @@ def _read(name: str, options: ReadOptions) -> CleanDataset:
 def _from_function(function: Any, metadata: Metadata) -> RawDataset:
     records = function()  # first, since it may fill in the metadata
     if not hasattr(records, "__len__") or isinstance(records, dict | str):
-        raise UserError(f"dataset {metadata.name!r} gave {type(records).__name__}, not a list of dicts.")
+        raise UserError(
+            f"dataset {metadata.name!r} gave {type(records).__name__}, not a list of dicts."
+        )
     classes = list(map(str, metadata.get("thing_classes", ())))
-    ids = {index: own for own, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    ids = {
+        index: own for own, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()
+    }
     category_ids = [ids.get(index, index) for index in range(len(classes))]
     return RawDataset(f"dataset {metadata.name!r}", records, classes, category_ids)
 
@@ -172,7 +183,9 @@ def _with_classes(dataset: CleanDataset, wanted: Sequence[str]) -> CleanDataset:
     records = dataset.records
     if any(mapping[index] != index for index in counts):
         records = DatasetFromList(_renumbered(record, mapping) for record in records)
-    by_class = sum((Counter({mapping[index]: count}) for index, count in counts.items()), Counter[int]())
+    by_class = sum(
+        (Counter({mapping[index]: count}) for index, count in counts.items()), Counter[int]()
+    )
     return replace(
         dataset,
         records=records,

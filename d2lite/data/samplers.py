@@ -39,14 +39,18 @@ class TrainingSampler(Sampler):
     def __iter__(self) -> Iterator[int]:
         """This rank's share of the stream, for use in a loader of your own."""
         seed = comm.shared_random_seed() if self.seed is None else self.seed
-        stream = (index for number in itertools.count() for index in self.epoch(seed, number).tolist())
+        stream = (
+            index for number in itertools.count() for index in self.epoch(seed, number).tolist()
+        )
         return itertools.islice(stream, comm.get_rank(), None, comm.get_world_size())
 
 
 class RepeatFactorTrainingSampler(TrainingSampler):
     """Shows image i `repeat_factors[i]` times an epoch on average."""
 
-    def __init__(self, repeat_factors: Any, *, shuffle: bool = True, seed: int | None = None) -> None:
+    def __init__(
+        self, repeat_factors: Any, *, shuffle: bool = True, seed: int | None = None
+    ) -> None:
         self._ends = np.cumsum(np.asarray(repeat_factors, dtype=float))
         super().__init__(round(self._ends[-1]), shuffle, seed)
 
@@ -61,10 +65,16 @@ class RepeatFactorTrainingSampler(TrainingSampler):
         dataset_dicts: Iterable[DatasetDict], repeat_thresh: float, sqrt: bool = True
     ) -> torch.Tensor:
         """An image's factor is that of its rarest class: the threshold over its share of images."""
-        classes = [{each["category_id"] for each in image["annotations"]} for image in dataset_dicts]
+        classes = [
+            {each["category_id"] for each in image["annotations"]} for image in dataset_dicts
+        ]
         images_with = Counter(itertools.chain.from_iterable(classes))
-        rarest = [min(map(images_with.__getitem__, present), default=len(classes)) for present in classes]
-        factors = (repeat_thresh * len(classes) / torch.tensor(rarest, dtype=torch.float32)).clamp(min=1)
+        rarest = [
+            min(map(images_with.__getitem__, present), default=len(classes)) for present in classes
+        ]
+        factors = (repeat_thresh * len(classes) / torch.tensor(rarest, dtype=torch.float32)).clamp(
+            min=1
+        )
         return factors.sqrt() if sqrt else factors
 
 

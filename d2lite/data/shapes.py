@@ -23,7 +23,9 @@ def draw_shapes(folder: Path, split: str, count: int, seed: int, size: int = 128
         width, height = generator.permutation([size, size * 3 // 4]).tolist()
         objects = _scatter(generator, width, height)
         _paint(generator, objects, width, height).save(folder / split / f"{image_id:04d}.png")
-        images.append({"id": image_id, "file_name": f"{image_id:04d}.png", "width": width, "height": height})
+        images.append(
+            {"id": image_id, "file_name": f"{image_id:04d}.png", "width": width, "height": height}
+        )
         annotations += [{"image_id": image_id, **each} for each in objects]
     labels = {
         "images": images,
@@ -45,10 +47,16 @@ def _scatter(generator: np.random.RandomState, width: int, height: int) -> list[
         taken = np.vstack([taken, [*centre, radius]])
         kind = generator.randint(len(_CORNERS))
         corners = list(_CORNERS.values())[kind]
-        angles = math.tau * (np.arange(corners) + 0.5) / corners + math.pi / 2 + generator.uniform(-0.3, 0.3)
+        angles = (
+            math.tau * (np.arange(corners) + 0.5) / corners
+            + math.pi / 2
+            + generator.uniform(-0.3, 0.3)
+        )
         points = (centre + radius * np.column_stack([np.cos(angles), np.sin(angles)])).round(2)
         box = [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()]
-        objects.append({"category_id": kind + 1, "bbox": box, "segmentation": [points.ravel().tolist()]})
+        objects.append(
+            {"category_id": kind + 1, "bbox": box, "segmentation": [points.ravel().tolist()]}
+        )
     return objects
 
 
@@ -56,7 +64,9 @@ def _paint(
     generator: np.random.RandomState, objects: list[dict[str, Any]], width: int, height: int
 ) -> Image.Image:
     blotches = Image.fromarray(generator.randint(0, 110, (6, 6, 3), dtype=np.uint8))
-    image = blotches.resize((width * _OVERSAMPLING, height * _OVERSAMPLING), Image.Resampling.BICUBIC)
+    image = blotches.resize(
+        (width * _OVERSAMPLING, height * _OVERSAMPLING), Image.Resampling.BICUBIC
+    )
     for each in objects:
         color = tuple(generator.permutation([255, *generator.randint(60, 256, 2)]).tolist())
         ImageDraw.Draw(image).polygon([v * _OVERSAMPLING for v in each["segmentation"][0]], color)

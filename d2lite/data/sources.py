@@ -56,7 +56,7 @@ class DatasetReader:
 
 
 def split_named_in(name: str) -> str | None:
-    """"val" for valid, val2017 or instances_val.json."""
+    """ "val" for valid, val2017 or instances_val.json."""
     words = re.findall("[a-z]+", name.lower())
     return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
@@ -124,10 +124,14 @@ class FileSource:
         # With a training set and a test set but no other, the test set is what is scored.
         split = "test" if self.split == "val" and set(parts) == {"train", "test"} else self.split
         if len(parts) > 1 and split not in parts or (split == "test" and split not in parts):
-            raise UserError(f"{self.path} has no {split} split. It has: {some_of(filter(None, parts)) or 'none'}.")
+            raise UserError(
+                f"{self.path} has no {split} split. It has: {some_of(filter(None, parts)) or 'none'}."
+            )
         reader, location = parts[split] if split in parts else next(iter(parts.values()))
         raw = reader.read(location, self.image_root)
-        return _share_of(raw, split, options) if len(parts) == 1 and split in ("train", "val") else raw
+        return (
+            _share_of(raw, split, options) if len(parts) == 1 and split in ("train", "val") else raw
+        )
 
     def _absent(self) -> str:
         text = f"dataset {self.name!r} should be at {self.path}, which does not exist."

@@ -82,7 +82,10 @@ class TrainLoader:
     def is_planned(self) -> bool:
         """Whether a step's images depend on nothing but the seed, the cut and the step."""
         sampler = self.sampler
-        return isinstance(sampler, TrainingSampler) and type(sampler).__iter__ is TrainingSampler.__iter__
+        return (
+            isinstance(sampler, TrainingSampler)
+            and type(sampler).__iter__ is TrainingSampler.__iter__
+        )
 
     def continue_from(self, step: int, seed: int, cut: Cut) -> None:
         self.start_step, self.seed, self.cut = step, seed, cut
@@ -101,7 +104,9 @@ class TrainLoader:
                 return
             self._note_corrupt(corrupt)
             batch_size = sum(self.cut)
-            batch = StepBatch([MicroBatch(s, i, self.cut[i] / batch_size) for i, s in samples.items()])
+            batch = StepBatch(
+                [MicroBatch(s, i, self.cut[i] / batch_size) for i, s in samples.items()]
+            )
             yield batch if self._collate_fn is None else self._collate_fn(batch)
 
     def _tasks(self, seed: int) -> Iterator[_Task]:
@@ -129,7 +134,9 @@ class TrainLoader:
                     + "\n".join(f"  {each}" for each in sorted(self._corrupt))
                 )
             # An error, since ranks other than 0 show nothing less on the terminal.
-            logger.error("%s Skipping it: number %d of at most %s.", problem, len(self._corrupt), budget)
+            logger.error(
+                "%s Skipping it: number %d of at most %s.", problem, len(self._corrupt), budget
+            )
 
 
 class _Fetcher:
@@ -140,7 +147,9 @@ class _Fetcher:
         corrupt: list[str] = []
         samples = {
             index: [
-                self._sample(image, derive_seed(task.seed, "sample", task.step, index, place), corrupt)
+                self._sample(
+                    image, derive_seed(task.seed, "sample", task.step, index, place), corrupt
+                )
                 for place, image in enumerate(images)
             ]
             for index, images in task.images.items()
@@ -188,5 +197,10 @@ def build_batch_data_loader(
     """A training loader over a dataset whose items are already mapped."""
     groups = orientations(dataset) if aspect_ratio_grouping else None
     return TrainLoader(
-        dataset, sampler, total_batch_size, groups=groups, num_workers=num_workers, collate_fn=collate_fn
+        dataset,
+        sampler,
+        total_batch_size,
+        groups=groups,
+        num_workers=num_workers,
+        collate_fn=collate_fn,
     )

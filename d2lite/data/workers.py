@@ -28,7 +28,10 @@ def _has_room_to_share() -> bool:
     except OSError:
         return sys.platform != "linux"
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if free >= _SHARED_MEMORY_PER_RANK * comm.get_local_size() and not 0 <= open_files < _OPEN_FILES_NEEDED:
+    if (
+        free >= _SHARED_MEMORY_PER_RANK * comm.get_local_size()
+        and not 0 <= open_files < _OPEN_FILES_NEEDED
+    ):
         return True
     message = (
         f"/dev/shm has {free / 2**20:.0f} MiB free and the open-file limit is {open_files}, so "

@@ -87,12 +87,20 @@ class Judge:
         doing = ", ".join(filter(None, (working[0].progress.phase, working[0].where)))
         text = f"{_ranks(working)} {_are(working)} slow but working ({doing})"
         if waiting:
-            return f"{text}; {_ranks(waiting)} {_are(waiting)} waiting, for {waited_s:.0f} s so far."
+            return (
+                f"{text}; {_ranks(waiting)} {_are(waiting)} waiting, for {waited_s:.0f} s so far."
+            )
         return f"{text}, for {waited_s:.0f} s so far."
 
     def _first_cause(self, reports: Sequence[Report], now: float) -> Verdict | None:
         ranked = [
-            (_FAILURES.index(Ending(r.outcome.ending)), self._failed_at[r.rank], r.rank, r.outcome, r)
+            (
+                _FAILURES.index(Ending(r.outcome.ending)),
+                self._failed_at[r.rank],
+                r.rank,
+                r.outcome,
+                r,
+            )
             for r in reports
             if r.outcome and r.rank in self._failed_at
         ]
@@ -121,9 +129,7 @@ class Judge:
 
 def stalled_for(reports: Sequence[Report]) -> float:
     """For how long no rank has made progress, or worked where working is enough."""
-    return min(
-        r.quiet_s if r.collective or r.progress.has_deadline else r.idle_s for r in reports
-    )
+    return min(r.quiet_s if r.collective or r.progress.has_deadline else r.idle_s for r in reports)
 
 
 def diagnose(reports: Sequence[Report], stalled_s: float) -> tuple[str, str]:

@@ -81,14 +81,18 @@ def launch(
             torch.set_num_threads(threads)
         launcher_pid = os.getppid() if plan.launcher == "torchrun" else None
         connections = (meeting.links, meeting.listener)
-        stack.enter_context(watched(meeting.roster, plan.member, limits, *connections, launcher_pid))
+        stack.enter_context(
+            watched(meeting.roster, plan.member, limits, *connections, launcher_pid)
+        )
         stack.enter_context(output_lock.claims_end_here())
         return run_rank(seats[0], main_func, args)
 
 
 def plan_launch(num_gpus: int, num_machines: int, machine_rank: int, dist_url: str | None) -> Plan:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return make_plan(Request(num_gpus, num_machines, machine_rank, dist_url, os.environ, sys.argv, gpus))
+    return make_plan(
+        Request(num_gpus, num_machines, machine_rank, dist_url, os.environ, sys.argv, gpus)
+    )
 
 
 def _check_not_nested() -> None:
@@ -146,4 +150,6 @@ def _remark(plan: Plan, seat: Seat) -> None:
     nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")
     if plan.members == 1 and nodes != "1":
         command = Command(sys.argv).python(f"--num-gpus {plan.workers}")
-        say(f"this run uses one of the job's {nodes} nodes. For all: srun --ntasks-per-node=1 {command}")
+        say(
+            f"this run uses one of the job's {nodes} nodes. For all: srun --ntasks-per-node=1 {command}"
+        )

@@ -43,7 +43,9 @@ class Meeting:
             return network.interface_with(LOOPBACK)
         own = self.links[0].socket.getsockname()[0] if 0 in self.links else LOOPBACK
         is_beside_lead = network.is_loopback(own)
-        return network.interface_with(network.own_address_towards(remote[0]) if is_beside_lead else own)
+        return network.interface_with(
+            network.own_address_towards(remote[0]) if is_beside_lead else own
+        )
 
     def close(self) -> None:
         for connection in (self.listener, *self.links.values()):
@@ -95,7 +97,11 @@ class _Side:
                 say(situation)
 
     def port_is_taken(self) -> UserError:
-        setting = f"--dist-url tcp://{self.plan.host}:" if self.plan.launcher == "d2lite" else "MASTER_PORT="
+        setting = (
+            f"--dist-url tcp://{self.plan.host}:"
+            if self.plan.launcher == "d2lite"
+            else "MASTER_PORT="
+        )
         return UserError(
             f"port {self.plan.port} on {self.plan.host} is taken by another program.\n"
             f"Give every {self.plan.noun} another, such as {setting}{self.plan.port % 65535 + 1}"
@@ -237,7 +243,9 @@ class _Lead(_Side):
                 f"--num-gpus {plan.workers} --num-machines {plan.members} "
                 f"--machine-rank {missing[0]} --dist-url tcp://{self.address}"
             )
-            return f"{text}\nStart each with its own --machine-rank:\n  {self.command.python(flags)}"
+            return (
+                f"{text}\nStart each with its own --machine-rank:\n  {self.command.python(flags)}"
+            )
         flags = f"--num-gpus {plan.workers}" if plan.workers > 1 else ""
         return (
             f"{text}\nStart each with its own RANK, and LOCAL_RANK for its GPU:\n"

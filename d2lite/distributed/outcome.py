@@ -12,7 +12,9 @@ from ..utils import progress
 from ..utils.errors import D2liteError, Interrupted
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|bad_alloc")
-_LOST_PEER = re.compile(r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|remote process")
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|remote process"
+)
 
 
 class Ending(str, Enum):
@@ -66,7 +68,9 @@ def outcome_of(error: BaseException) -> Outcome:
         return Outcome(Ending.CRASHED, f"called sys.exit({error.code!r}).", status)
     trace = "".join(traceback.format_exception(error)).rstrip()
     if is_out_of_memory(error):
-        return Outcome(Ending.CRASHED, f"ran out of memory.\n{trace}\n{progress.current.memory_advice}", 1)
+        return Outcome(
+            Ending.CRASHED, f"ran out of memory.\n{trace}\n{progress.current.memory_advice}", 1
+        )
     ending = Ending.LOST_PEER if _LOST_PEER.search(str(error)) else Ending.CRASHED
     return Outcome(ending, f"failed.\n{trace}", 1)
 

@@ -11,7 +11,12 @@ from .commands import Command, local_rank_flag
 LOOPBACK = "127.0.0.1"
 
 _SLURM_SPECIAL_STEPS = 2**32 - 16  # the batch script, and salloc's shell
-_SLURM_GPU_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
+_SLURM_GPU_BINDING = (
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_TRES_BIND",
+    "SLURM_GPU_BIND",
+)
 
 
 @dataclass(frozen=True)
@@ -159,7 +164,9 @@ def _from_environment(request: Request, world_size: int, launcher: str) -> Plan:
             + request.command.python(f"--num-gpus {world_size}")
         )
     if rank >= world_size:
-        raise UserError(f"RANK={rank} does not exist with WORLD_SIZE={world_size}: ranks start at 0.")
+        raise UserError(
+            f"RANK={rank} does not exist with WORLD_SIZE={world_size}: ranks start at 0."
+        )
     if request.num_gpus > 1 and copies > 1:
         raise _two_launchers(request, copies)
     if launcher == "torchrun":
@@ -207,7 +214,9 @@ def _from_srun(request: Request) -> Plan:
         raise _too_many_tasks(request, nodes, per_node)
     has_own_gpu = request.visible_gpus == 1 and any(v in request.env for v in _SLURM_GPU_BINDING)
     # Below the ports that the system hands out, and different for each job and step.
-    port = 20000 + (request.number("SLURM_JOB_ID", 0) * 7 + request.number("SLURM_STEP_ID", 0)) % 9001
+    port = (
+        20000 + (request.number("SLURM_JOB_ID", 0) * 7 + request.number("SLURM_STEP_ID", 0)) % 9001
+    )
     plan = Plan(
         "srun",
         request.num_gpus,

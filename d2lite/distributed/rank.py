@@ -48,7 +48,9 @@ def run_rank(seat: Seat, main_func: Callable[..., Any], args: Sequence[Any]) -> 
     if seat.world_size == 1:
         return main_func(*args)
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    with environment(dict(zip(names, (seat.interface, f"={seat.interface}"))) if seat.interface else {}):
+    with environment(
+        dict(zip(names, (seat.interface, f"={seat.interface}"))) if seat.interface else {}
+    ):
         join_group(seat)
         progress.note(phase="running")
         try:

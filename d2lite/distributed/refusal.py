@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import psutil
 
@@ -16,13 +16,18 @@ def refusing_once() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        launch = _shared_launch()
-        if launch is None:
+        if _shared_launch() is None:
             raise
-        with first_to_speak(launch) as is_first:
-            if is_first:
-                say(str(error))
+        say_once(str(error), topic="refusal")
         raise SystemExit(error.exit_status) from None
+
+
+def say_once(message: str, topic: str | None = None) -> None:
+    """Of the copies on this machine, only the first to reach a topic speaks."""
+    launch = _shared_launch()
+    with first_to_speak((launch, topic or message)) if launch else nullcontext(True) as is_first:
+        if is_first:
+            say(message)
 
 
 def _shared_launch() -> object:

@@ -148,7 +148,9 @@ class _Pickler(cloudpickle.Pickler):
 
 def _importable_names() -> set[str] | None:
     """What the main script defines outside its guard, or None if workers must not import it."""
-    frames = [info for info in inspect.stack(0) if info.frame.f_globals.get("__name__") == "__main__"]
+    frames = [
+        info for info in inspect.stack(0) if info.frame.f_globals.get("__name__") == "__main__"
+    ]
     path = getattr(sys.modules["__main__"], "__file__", None)
     if is_interactive() or not frames or not path or Path(path).name == "__main__.py":
         return None
@@ -158,6 +160,8 @@ def _importable_names() -> set[str] | None:
         return None
     line = frames[-1].lineno
     running = [each for each in statements if each.lineno <= line <= (each.end_lineno or 0)]
-    if not any(isinstance(each, ast.If) and "__name__" in ast.unparse(each.test) for each in running):
+    if not any(
+        isinstance(each, ast.If) and "__name__" in ast.unparse(each.test) for each in running
+    ):
         return None
     return {each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)}

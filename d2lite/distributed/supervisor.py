@@ -118,7 +118,14 @@ class Supervisor:
                 self._pass_on_signals()
 
             meeting = self._meeting
-            arguments = (meeting.roster, self._member, meeting.links, self._observers, self._limits, attempt)
+            arguments = (
+                meeting.roster,
+                self._member,
+                meeting.links,
+                self._observers,
+                self._limits,
+                attempt,
+            )
             watchdog = (
                 GuestWatchdog(*arguments)
                 if self._member

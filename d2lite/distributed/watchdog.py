@@ -181,7 +181,9 @@ class GuestWatchdog(Watchdog):
         if timeout_s and min(silent_s, stalled_for(own)) >= timeout_s:
             return self._lead_is(finding)
         if timeout_s and silent_s > max(timeout_s / 5, _unreachable_after_s(self.limits)):
-            self.act_on(None if self._has_warned else f"warning: {self._lead_is(finding).text}", False)
+            self.act_on(
+                None if self._has_warned else f"warning: {self._lead_is(finding).text}", False
+            )
             self._has_warned = True
         return None
 

@@ -84,7 +84,9 @@ class _SeparablePool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
         to_pixels = gradient.new_zeros(ctx.shape)
-        for of_region, (window, row_weights, col_weights) in zip(gradient.contiguous(), ctx.regions):
+        for of_region, (window, row_weights, col_weights) in zip(
+            gradient.contiguous(), ctx.regions
+        ):
             strips = torch.bmm(col_weights.T.expand(len(of_region), -1, -1), of_region)
             to_pixels[window].flatten(1).addmm_(row_weights.T, strips.flatten(1))
         return to_pixels, None, None, None

@@ -2,7 +2,14 @@
 
 from ..layers import ShapeSpec
 from .anchor_generator import ANCHOR_GENERATOR_REGISTRY, build_anchor_generator
-from .backbone import BACKBONE_REGISTRY, FPN, Backbone, ResNet, build_backbone, build_resnet_backbone
+from .backbone import (
+    BACKBONE_REGISTRY,
+    FPN,
+    Backbone,
+    ResNet,
+    build_backbone,
+    build_resnet_backbone,
+)
 from .meta_arch import META_ARCH_REGISTRY, GeneralizedRCNN, RetinaNet, build_model
 from .postprocessing import detector_postprocess
 from .proposal_generator import (

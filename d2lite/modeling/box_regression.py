@@ -62,7 +62,9 @@ def box_loss_sum(
     """The loss of (..., 4) deltas, summed where `is_object`."""
     # Masking, unlike selecting, never waits for a GPU. A unit box keeps the masked rows finite.
     unit_box = (torch.arange(4, device=deltas.device) // 2).float()
-    references, targets = (torch.where(is_object[..., None], b, unit_box) for b in (references, targets))
+    references, targets = (
+        torch.where(is_object[..., None], b, unit_box) for b in (references, targets)
+    )
     if kind == "smooth_l1":
         wanted = transform.get_deltas(references, targets)
         losses = F.smooth_l1_loss(deltas.float(), wanted, reduction="none", beta=beta).sum(-1)

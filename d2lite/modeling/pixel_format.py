@@ -1,4 +1,4 @@
-"""Checks that images are prepared as pretrained weights expect."""
+"""Checks that a config prepares images as pretrained weights expect."""
 
 import logging
 from collections.abc import Mapping
@@ -7,27 +7,31 @@ from typing import Any
 import numpy as np
 
 from ..config import CfgNode
+from ..config.node import flatten
 
 logger = logging.getLogger(__name__)
 
 
-def warn_if_unlike(cfg: CfgNode, source: str, trained_on: Mapping[str, Any]) -> None:
-    """`trained_on` is timm's description: the "mean" and "std" of RGB values from 0 to 1."""
-    wanted = {
-        "INPUT.FORMAT": ("RGB", cfg.INPUT.FORMAT),
-        "MODEL.PIXEL_MEAN": ([round(255 * v, 3) for v in trained_on["mean"]], cfg.MODEL.PIXEL_MEAN),
-        "MODEL.PIXEL_STD": ([round(255 * v, 3) for v in trained_on["std"]], cfg.MODEL.PIXEL_STD),
-    }
-    fixes = [f'{key} "{right}"' for key, (right, used) in wanted.items() if _differ(right, used)]
+def expected_by_timm(pretrained_cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """timm gives the mean and deviation of RGB values from 0 to 1."""
+    mean, std = (
+        [round(255 * value, 3) for value in pretrained_cfg[key]] for key in ("mean", "std")
+    )
+    return {"INPUT.FORMAT": "RGB", "MODEL.PIXEL_MEAN": mean, "MODEL.PIXEL_STD": std}
+
+
+def warn_if_unlike(cfg: CfgNode, source: str, expected: Mapping[str, Any]) -> None:
+    used = flatten(cfg)
+    fixes = [f'{key} "{value}"' for key, value in expected.items() if _differ(value, used[key])]
     if fixes:
         logger.warning(
-            "%s was trained on pixels prepared otherwise, so this run will learn poorly. Add: %s",
+            "%s was trained with other settings, and will do poorly with these. Add: %s",
             source,
             " ".join(fixes),
         )
 
 
-def _differ(right: Any, used: Any) -> bool:
-    if isinstance(right, str) or len(right) != len(used):
-        return right != used
-    return not np.allclose(right, used, atol=1.0)
+def _differ(expected: Any, used: Any) -> bool:
+    if isinstance(expected, list) and len(expected) == len(used):
+        return not np.allclose(expected, used, rtol=0.01)
+    return expected != used

@@ -59,7 +59,9 @@ class Instances:
         return self._map(lambda field: field.to(*args, **kwargs) if hasattr(field, "to") else field)
 
     def pin_memory(self) -> "Instances":
-        return self._map(lambda field: field.pin_memory() if hasattr(field, "pin_memory") else field)
+        return self._map(
+            lambda field: field.pin_memory() if hasattr(field, "pin_memory") else field
+        )
 
     def __getitem__(self, item: Any) -> "Instances":
         if isinstance(item, int):

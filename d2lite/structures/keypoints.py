@@ -15,7 +15,9 @@ class Keypoints(TensorRows):
     def __init__(self, keypoints: Any) -> None:
         super().__init__(torch.as_tensor(keypoints, dtype=torch.float32))
         if self.tensor.dim() != 3 or self.tensor.shape[2] != 3:
-            raise ValueError(f"Keypoints takes an (N, K, 3) tensor, not {tuple(self.tensor.shape)}.")
+            raise ValueError(
+                f"Keypoints takes an (N, K, 3) tensor, not {tuple(self.tensor.shape)}."
+            )
 
     def to_heatmap(
         self, boxes: torch.Tensor, heatmap_size: int

@@ -164,10 +164,10 @@ def interrupt_all(signal_number: int) -> NoReturn:
     if get_world_size() > 1:
         with progress.collective("stop"):
             _exchange(_INTERRUPT, signal_number)
-    raise _interrupted_by(signal_number)
+    raise interrupted_by(signal_number)
 
 
-def _interrupted_by(number: int) -> Interrupted:
+def interrupted_by(number: int) -> Interrupted:
     return Interrupted(f"stopped by {signal.Signals(number).name}.", number)
 
 
@@ -190,7 +190,7 @@ def _roll_call(name: str, number: int = 0) -> int:
     answers = _exchange(zlib.crc32(name.encode()), number)
     for call, signal_number in answers:
         if call == _INTERRUPT:
-            raise _interrupted_by(signal_number)
+            raise interrupted_by(signal_number)
     if len({call for call, _ in answers}) > 1:
         raise _mismatch(name)
     return max(number for _, number in answers)

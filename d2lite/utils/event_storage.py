@@ -71,7 +71,7 @@ class EventStorage:
     """
 
     def __init__(self, start_iter: int = 0) -> None:
-        self.iter = start_iter
+        self.iter = self.start_iter = start_iter
         self.images: list[tuple[str, Any, int]] = []
         self.histograms: list[tuple[str, torch.Tensor, int, int]] = []
         self._histories: dict[str, HistoryBuffer] = defaultdict(HistoryBuffer)
@@ -108,7 +108,9 @@ class EventStorage:
         name = self._prefix + name
         value = value.detach().clone() if isinstance(value, torch.Tensor) else float(value)
         self._smoothing_hints[name] = smoothing_hint
-        self._unread.append((name, self.iter if cur_iter is None else cur_iter, value, self._weight))
+        self._unread.append(
+            (name, self.iter if cur_iter is None else cur_iter, value, self._weight)
+        )
 
     def put_scalars(
         self, *, smoothing_hint: bool = True, cur_iter: int | None = None, **kwargs: Any

@@ -115,9 +115,9 @@ class TensorboardXWriter(EventWriter):
             from torch.utils.tensorboard import SummaryWriter
 
             # Purging hides the steps that a killed run logged after its last checkpoint.
-            self._writer = SummaryWriter(**{"purge_step": min(new, default=0), **self._options})
+            self._writer = SummaryWriter(**{"purge_step": storage.start_iter, **self._options})
         for iteration, values in new.items():
-            for name, value in values.items():
+            for name, value in values.items() if iteration >= storage.start_iter - 1 else ():
                 self._writer.add_scalar(name, value, iteration)
         for name, image, iteration in storage.images:
             self._writer.add_image(name, image, iteration)

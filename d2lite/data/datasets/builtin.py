@@ -17,7 +17,14 @@ hair drier, toothbrush
 """
 _UNUSED_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 _PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
-_LIMBS = (("eye", "ear"), ("shoulder", "elbow"), ("elbow", "wrist"), ("shoulder", "hip"), ("hip", "knee"), ("knee", "ankle"))
+_LIMBS = (
+    ("eye", "ear"),
+    ("shoulder", "elbow"),
+    ("elbow", "wrist"),
+    ("shoulder", "hip"),
+    ("hip", "knee"),
+    ("knee", "ankle"),
+)
 _SIDE_COLORS = {"left": (80, 200, 255), "right": (255, 170, 60)}
 
 
@@ -31,8 +38,14 @@ def _instances_metadata() -> dict[str, object]:
 
 def _keypoints_metadata() -> dict[str, object]:
     pairs = [(f"left_{part}", f"right_{part}") for part in _PAIRED_PARTS]
-    limbs = [(f"{side}_{a}", f"{side}_{b}", color) for side, color in _SIDE_COLORS.items() for a, b in _LIMBS]
-    across = [(f"left_{part}", f"right_{part}", (255, 255, 255)) for part in ("eye", "shoulder", "hip")]
+    limbs = [
+        (f"{side}_{a}", f"{side}_{b}", color)
+        for side, color in _SIDE_COLORS.items()
+        for a, b in _LIMBS
+    ]
+    across = [
+        (f"left_{part}", f"right_{part}", (255, 255, 255)) for part in ("eye", "shoulder", "hip")
+    ]
     return {
         "thing_classes": ["person"],
         "keypoint_names": ("nose", *(name for pair in pairs for name in pair)),
@@ -48,10 +61,14 @@ def _register_coco(root: Path) -> None:
             ("keypoints_", "person_keypoints", _keypoints_metadata()),
         ):
             labels = root / "annotations" / f"{kind}_{split}2017.json"
-            register_coco_instances(f"{prefix}coco_2017_{split}", metadata, labels, root / f"{split}2017")
+            register_coco_instances(
+                f"{prefix}coco_2017_{split}", metadata, labels, root / f"{split}2017"
+            )
     for split in ("test", "test-dev"):
         labels = root / "annotations" / f"image_info_{split}2017.json"
-        register_coco_instances(f"coco_2017_{split}", _instances_metadata(), labels, root / "test2017")
+        register_coco_instances(
+            f"coco_2017_{split}", _instances_metadata(), labels, root / "test2017"
+        )
 
 
 _register_coco(Path(os.environ.get("DETECTRON2_DATASETS", "datasets"), "coco"))

@@ -13,7 +13,14 @@ from ...utils.file_io import StrPath, write_text
 from ...utils.logger import log_first_n
 from ..cleaning import BadValue, Report, id_key, to_numbers
 from ..loading import CleanDataset, load_dataset
-from ..sources import DATASET_READER_REGISTRY, WHOLE, DatasetReader, RawDataset, split_named_in, visible
+from ..sources import (
+    DATASET_READER_REGISTRY,
+    WHOLE,
+    DatasetReader,
+    RawDataset,
+    split_named_in,
+    visible,
+)
 from .files import ImageFinder, files_in, mentions, read_json, reading
 from .register import register_coco_instances
 
@@ -34,7 +41,9 @@ class CocoReader(DatasetReader):
         files = [file for folder in folders for file in files_in(folder, ".json")]
         if path.is_file() and files and not mentions(path, "regions", "shapes"):
             return {WHOLE: path}
-        files = [file for file in files[:50] if mentions(file, "images", "annotations", "categories")]
+        files = [
+            file for file in files[:50] if mentions(file, "images", "annotations", "categories")
+        ]
         if len(files) > 1 and not any(split_named_in(file.stem) for file in files):
             raise UserError(f"{path} holds several COCO files. Name one of: {some_of(files)}")
         by_split: dict[str, Any] = {}
@@ -48,7 +57,9 @@ class CocoReader(DatasetReader):
         content, report = read_json(location), Report()
         if not isinstance(content, dict) or not isinstance(content.get("images"), list):
             kind = "detection results" if isinstance(content, list) else "something else"
-            raise UserError(f'{location} has no list of "images": it holds {kind}, not COCO labels.')
+            raise UserError(
+                f'{location} has no list of "images": it holds {kind}, not COCO labels.'
+            )
         with reading(location, "categories"):
             categories = _sorted_categories(content.get("categories") or [])
             names = [str(each.get("name", each["id"])) for each in categories]
@@ -61,9 +72,13 @@ class CocoReader(DatasetReader):
         finder = ImageFinder([image_root] if image_root else _likely_roots(location), report)
         records = self._images(location, content["images"], finder)
         with reading(location, "annotations"):
-            self._add_objects(location, content.get("annotations") or [], records, categories, report)
+            self._add_objects(
+                location, content.get("annotations") or [], records, categories, report
+            )
         ids = [each["id"] for each in categories]
-        return RawDataset(str(location), list(records.values()), names, ids, parents, metadata, report)
+        return RawDataset(
+            str(location), list(records.values()), names, ids, parents, metadata, report
+        )
 
     def _images(self, path: Path, images: list[Any], finder: ImageFinder) -> dict[str, DatasetDict]:
         records: dict[str, DatasetDict] = {}
@@ -83,14 +98,22 @@ class CocoReader(DatasetReader):
         return dict(sorted(records.items(), key=lambda item: _id_order(item[0])))
 
     def _add_objects(
-        self, path: Path, given: list[Any], records: dict[str, DatasetDict], categories: list[Any], report: Report
+        self,
+        path: Path,
+        given: list[Any],
+        records: dict[str, DatasetDict],
+        categories: list[Any],
+        report: Report,
     ) -> None:
         indices = {id_key(each["id"]): index for index, each in enumerate(categories)}
         for position, annotation in enumerate(given):
             try:
                 record = records.get(id_key(annotation["image_id"]))
                 if record is None:
-                    report.note("objects of images that the file does not list, dropped", f"image_id {annotation['image_id']}")
+                    report.note(
+                        "objects of images that the file does not list, dropped",
+                        f"image_id {annotation['image_id']}",
+                    )
                 else:
                     record["annotations"].append(self._object(annotation, indices))
             except Exception:
@@ -127,19 +150,29 @@ def _sorted_categories(categories: list[Any]) -> list[Any]:
     for each in categories:
         first = by_id.setdefault(id_key(_checked_id(each["id"])), each)
         if first.get("name") != each.get("name"):
-            raise BadValue(f"{first.get('name')} and {each.get('name')} both have the id {each['id']}")
+            raise BadValue(
+                f"{first.get('name')} and {each.get('name')} both have the id {each['id']}"
+            )
     return [by_id[key] for key in sorted(by_id, key=_id_order)]
 
 
 def _keypoint_metadata(categories: list[Any]) -> dict[str, Any]:
     for each in categories:
         if names := [str(name) for name in each.get("keypoints") or ()]:
-            mirrored = ((name, name.replace("left", "right").replace("Left", "Right")) for name in names)
-            bones = [pair for pair in each.get("skeleton") or () if 0 < min(pair) <= max(pair) <= len(names)]
+            mirrored = (
+                (name, name.replace("left", "right").replace("Left", "Right")) for name in names
+            )
+            bones = [
+                pair
+                for pair in each.get("skeleton") or ()
+                if 0 < min(pair) <= max(pair) <= len(names)
+            ]
             return {
                 "keypoint_names": names,
                 "keypoint_flip_map": [(a, b) for a, b in mirrored if a != b and b in names],
-                "keypoint_connection_rules": [(names[a - 1], names[b - 1], (255, 255, 255)) for a, b in bones],
+                "keypoint_connection_rules": [
+                    (names[a - 1], names[b - 1], (255, 255, 255)) for a, b in bones
+                ],
             }
     return {}
 
@@ -147,7 +180,11 @@ def _keypoint_metadata(categories: list[Any]) -> dict[str, Any]:
 def _likely_roots(path: Path) -> list[Path]:
     """train/ beside train.json, val2017/ beside annotations/, images/, or the file's own folder."""
     base = path.parent
-    base = (base.parent if base.name else base / "..") if base.resolve().name.lower() == "annotations" else base
+    base = (
+        (base.parent if base.name else base / "..")
+        if base.resolve().name.lower() == "annotations"
+        else base
+    )
     part = path.stem.rpartition("_")[2]
     guesses = (base / path.stem, base / part, base / "images" / part, base / "images")
     return [*(guess for guess in guesses if guess.is_dir()), base]
@@ -192,7 +229,10 @@ def to_coco(dataset: CleanDataset) -> dict[str, Any]:
         sizes = {key: record.get(key) for key in ("file_name", "width", "height")}
         images.append({"id": record["image_id"], **sizes})
         for each in record.get("annotations") or ():
-            ids = {"image_id": record["image_id"], "category_id": dataset.category_ids[each["category_id"]]}
+            ids = {
+                "image_id": record["image_id"],
+                "category_id": dataset.category_ids[each["category_id"]],
+            }
             annotations.append({**ids, **to_coco_object(each)})
     return {
         "info": {},
@@ -202,7 +242,9 @@ def to_coco(dataset: CleanDataset) -> dict[str, Any]:
     }
 
 
-def convert_to_coco_json(dataset_name: str, output_file: StrPath, allow_cached: bool = True) -> None:
+def convert_to_coco_json(
+    dataset_name: str, output_file: StrPath, allow_cached: bool = True
+) -> None:
     """Writes any dataset, cleaned, as a COCO file. `allow_cached` keeps a file that is there."""
     if not (allow_cached and Path(output_file).exists()):
         write_text(output_file, json.dumps(to_coco(load_dataset(dataset_name))))

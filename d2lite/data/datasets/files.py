@@ -29,7 +29,9 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise UserError(f"{path} is not valid JSON: {error.msg} at {place}. Export it again.") from None
+        raise UserError(
+            f"{path} is not valid JSON: {error.msg} at {place}. Export it again."
+        ) from None
     except RecursionError:
         raise UserError(f"{path} nests too deeply to be a label file.") from None
 
@@ -55,7 +57,9 @@ def files_under(root: Path, *suffixes: str) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root, followlinks=True):
         is_new = os.path.realpath(folder) not in seen  # links may form a loop
         seen.add(os.path.realpath(folder))
-        subfolders[:] = sorted(n for n in subfolders if is_new and not n.startswith((".", "__MACOSX")))
+        subfolders[:] = sorted(
+            n for n in subfolders if is_new and not n.startswith((".", "__MACOSX"))
+        )
         shown = sorted(name for name in names if is_new and not name.startswith("."))
         yield from (Path(folder, name) for name in shown if name.lower().endswith(suffixes))
 
@@ -73,7 +77,9 @@ def reading(source: object, item: str = "") -> Iterator[None]:
     except KeyError as missing:
         raise UserError(f"{place}: {missing} is missing. Export the labels again.") from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError, OSError) as error:
-        raise UserError(f"{place}: a value has the wrong form ({error}). Export it again.") from None
+        raise UserError(
+            f"{place}: a value has the wrong form ({error}). Export it again."
+        ) from None
 
 
 def _folded(text: str) -> str:
@@ -96,10 +102,14 @@ class ImageFinder:
         name = PurePosixPath(written.replace("\\", "/"))
         matches = self._search(name) or self._search(PurePosixPath(urllib.parse.unquote(str(name))))
         if len(matches) > 1:
-            raise BadValue(f"{written} could be any of {some_of(matches)}. Name the images' own folder")
+            raise BadValue(
+                f"{written} could be any of {some_of(matches)}. Name the images' own folder"
+            )
         if not matches:
             return written if "://" in written else os.path.join(self._roots[0], name)
-        self._report.note("images found under another path or spelling", f"{written} is {matches[0]}")
+        self._report.note(
+            "images found under another path or spelling", f"{written} is {matches[0]}"
+        )
         return str(matches[0])
 
     @cached_property
@@ -111,7 +121,9 @@ class ImageFinder:
 
     def _search(self, name: PurePosixPath) -> list[Path]:
         """The files with this stem that agree with the most of its path, from the end."""
-        candidates = self._by_stem.get(_folded(name.stem)) or self._by_stem.get(_folded(name.name), [])
+        candidates = self._by_stem.get(_folded(name.stem)) or self._by_stem.get(
+            _folded(name.name), []
+        )
 
         def agreement(path: Path) -> tuple[int, bool, bool]:
             pairs = zip(reversed(path.parts), reversed(name.parts))
@@ -139,7 +151,9 @@ def box_fields(x0: float, y0: float, x1: float, y1: float) -> dict[str, Any]:
 
 def polygon_fields(*polygons: Sequence[float]) -> dict[str, Any]:
     """The mask that flat x, y lists make, and its box."""
-    xs, ys = ([float(value) for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
+    xs, ys = (
+        [float(value) for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1)
+    )
     box = box_fields(min(xs), min(ys), max(xs), max(ys)) if ys else {}
     return {"segmentation": [list(polygon) for polygon in polygons], **box}
 

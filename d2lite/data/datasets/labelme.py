@@ -17,7 +17,14 @@ from ...utils.catalog import DatasetDict
 from ...utils.file_io import atomic_write, cache_dir
 from ..cleaning import BadValue, Report, to_numbers
 from ..images import IMAGE_SUFFIXES, MAX_PIXELS, image_size
-from ..sources import DATASET_READER_REGISTRY, WHOLE, DatasetReader, RawDataset, split_named_in, visible
+from ..sources import (
+    DATASET_READER_REGISTRY,
+    WHOLE,
+    DatasetReader,
+    RawDataset,
+    split_named_in,
+    visible,
+)
 from .files import (
     ImageFinder,
     box_fields,
@@ -37,7 +44,9 @@ _NO_AREA = ("line", "linestrip", "point", "points")
 @DATASET_READER_REGISTRY.register()
 class LabelmeReader(DatasetReader):
     def find(self, path: Path) -> dict[str, Any]:
-        folders = [each for each in visible(path) if each.is_dir() and not split_named_in(each.name)]
+        folders = [
+            each for each in visible(path) if each.is_dir() and not split_named_in(each.name)
+        ]
         samples = (file for folder in (path, *folders) for file in files_in(folder, ".json")[:5])
         return {WHOLE: path} if any(mentions(file, "shapes") for file in samples) else {}
 
@@ -55,7 +64,9 @@ class LabelmeReader(DatasetReader):
         return RawDataset(str(location), records, number_classes(records), report=report)
 
 
-def _record(file: Path, content: dict[str, Any], finder: ImageFinder, report: Report) -> DatasetDict:
+def _record(
+    file: Path, content: dict[str, Any], finder: ImageFinder, report: Report
+) -> DatasetDict:
     image = _image(file, content, finder, report)
     stated = content.get("imageWidth"), content.get("imageHeight")
     width, height = map(int, stated if all(stated) else image_size(image))  # type: ignore[arg-type]
@@ -69,7 +80,10 @@ def _record(file: Path, content: dict[str, Any], finder: ImageFinder, report: Re
         else:
             group = shape.get("group_id")
             groups[label, ("alone", position) if group is None else str(group)].append(shape)
-    objects = [{"category": label, **_object(shapes, width, height)} for (label, _), shapes in groups.items()]
+    objects = [
+        {"category": label, **_object(shapes, width, height)}
+        for (label, _), shapes in groups.items()
+    ]
     return {"file_name": image, "width": width, "height": height, "annotations": objects}
 
 
@@ -81,7 +95,9 @@ def _image(file: Path, content: dict[str, Any], finder: ImageFinder, report: Rep
     if not content.get("imageData"):
         return finder.find(written if beside.suffix.lower() in IMAGE_SUFFIXES else file.stem)
     pixels = base64.b64decode(content["imageData"])
-    extracted = cache_dir() / "labelme" / hashlib.sha256(pixels).hexdigest()[:16] / f"{file.stem}.jpg"
+    extracted = (
+        cache_dir() / "labelme" / hashlib.sha256(pixels).hexdigest()[:16] / f"{file.stem}.jpg"
+    )
     if not extracted.exists():
         with atomic_write(extracted) as output:
             output.write(pixels)
@@ -99,7 +115,9 @@ def _object(shapes: list[dict[str, Any]], width: int, height: int) -> dict[str, 
         return polygon_fields(*polygons)
     if not 0 < width * height <= MAX_PIXELS:
         raise BadValue(f"its image size, {width}x{height}, is not usable")
-    canvas = Image.fromarray(polygons_to_bitmask([p for p in polygons if len(p) >= 6], height, width))
+    canvas = Image.fromarray(
+        polygons_to_bitmask([p for p in polygons if len(p) >= 6], height, width)
+    )
     for shape in (shape for shape, kind in zip(shapes, kinds) if kind == "mask"):
         patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")
         left, top = _points(shape).min(0).astype(int).tolist()

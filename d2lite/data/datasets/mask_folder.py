@@ -13,7 +13,14 @@ from ...structures.rle import encode_rle
 from ...utils.errors import UserError
 from ..cleaning import Report
 from ..images import IMAGE_SUFFIXES, open_image
-from ..sources import DATASET_READER_REGISTRY, WHOLE, DatasetReader, RawDataset, split_named_in, visible
+from ..sources import (
+    DATASET_READER_REGISTRY,
+    WHOLE,
+    DatasetReader,
+    RawDataset,
+    split_named_in,
+    visible,
+)
 from .files import files_under, number_classes
 
 _MASK_SUFFIX = re.compile(r"[_\-.](mask|masks|label|labels|inst|instances|seg)$", re.IGNORECASE)
@@ -29,25 +36,41 @@ def _folder_like(parent: Path, word: str) -> Path | None:
 class MaskFolderReader(DatasetReader):
     def find(self, path: Path) -> dict[str, Any]:
         masks = _folder_like(path, "mask")
-        if masks is None and path.is_dir() and "mask" in path.name.lower() and not _folder_like(path, "image"):
+        if (
+            masks is None
+            and path.is_dir()
+            and "mask" in path.name.lower()
+            and not _folder_like(path, "image")
+        ):
             masks = path
         if masks is None or not any(files_under(masks, ".png")):
             return {}
         images = _folder_like(masks.parent, "image") or _folder_like(masks.parent, "img")
         by_split = {split_named_in(entry.name): entry for entry in visible(masks) if entry.is_dir()}
         if len(by_split) > 1 and None not in by_split:
-            return {str(split): (each, images and images / each.name) for split, each in by_split.items()}
+            return {
+                str(split): (each, images and images / each.name)
+                for split, each in by_split.items()
+            }
         return {WHOLE: (masks, images)}
 
     def read(self, location: Any, image_root: Path | None) -> RawDataset:
         masks, images = location[0], image_root or location[1]
         if images is None:
-            raise UserError(f"{masks} has no images folder beside it. Name it: {masks}::IMAGE_FOLDER")
+            raise UserError(
+                f"{masks} has no images folder beside it. Name it: {masks}::IMAGE_FOLDER"
+            )
         records: dict[str, Any] = {}
         for image in files_under(images, *IMAGE_SUFFIXES):
             if image.stem in records:
-                raise UserError(f"{images} has two images named {image.stem}, so their masks are ambiguous.")
-            records[image.stem] = {"file_name": str(image), "image_id": image.stem, "annotations": []}
+                raise UserError(
+                    f"{images} has two images named {image.stem}, so their masks are ambiguous."
+                )
+            records[image.stem] = {
+                "file_name": str(image),
+                "image_id": image.stem,
+                "annotations": [],
+            }
         for file in files_under(masks, ".png"):
             record = records.get(file.stem) or records.get(_MASK_SUFFIX.sub("", file.stem))
             if record is None:
@@ -55,19 +78,27 @@ class MaskFolderReader(DatasetReader):
             ids = _read_ids(file)
             record["height"], record["width"] = ids.shape
             name = "object" if file.parent == masks else file.parent.name
-            record["annotations"] += [{"category": name, "segmentation": rle} for rle in _objects(file, ids)]
+            record["annotations"] += [
+                {"category": name, "segmentation": rle} for rle in _objects(file, ids)
+            ]
         report = Report()
         for record in records.values():
             if "width" not in record:
-                report.note("images with no mask file, taken to hold no object", record["file_name"])
+                report.note(
+                    "images with no mask file, taken to hold no object", record["file_name"]
+                )
         listed = list(records.values())
         return RawDataset(str(masks), listed, number_classes(listed), report=report)
 
 
 def _read_ids(file: Path) -> np.ndarray:
     with open_image(file) as image:
-        values = np.array(image.convert("RGBA") if len(image.getbands()) > 1 else image, dtype=np.int64)
-    return values if values.ndim == 2 else (values[..., :3] @ (65536, 256, 1)) * (values[..., 3] > 0)
+        values = np.array(
+            image.convert("RGBA") if len(image.getbands()) > 1 else image, dtype=np.int64
+        )
+    return (
+        values if values.ndim == 2 else (values[..., :3] @ (65536, 256, 1)) * (values[..., 3] > 0)
+    )
 
 
 def _objects(file: Path, ids: np.ndarray) -> list[dict[str, Any]]:

@@ -37,7 +37,9 @@ def register_coco_instances(
     name: str, metadata: Mapping[str, Any], json_file: StrPath, image_root: StrPath
 ) -> None:
     paths = {"json_file": str(json_file), "image_root": str(image_root)}
-    register_dataset(name, json_file, image_root, reader="CocoReader", metadata={**paths, **metadata})
+    register_dataset(
+        name, json_file, image_root, reader="CocoReader", metadata={**paths, **metadata}
+    )
 
 
 def register_yolo(name: str, data_yaml: StrPath, split: str | None = None) -> None:

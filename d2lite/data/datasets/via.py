@@ -58,7 +58,9 @@ def _class_attribute(regions: list[dict[str, Any]]) -> str | None:
     names = sorted({name for each in attributes for name, value in each.items() if value != ""})
     usual = [name for wanted in _CLASS_ATTRIBUTES for name in names if name.lower() == wanted]
     if len(names) > 1 and not usual:
-        raise BadValue(f'the class could be any of the attributes {some_of(names)}. Rename it to "class"')
+        raise BadValue(
+            f'the class could be any of the attributes {some_of(names)}. Rename it to "class"'
+        )
     return next(iter(usual or names), None)
 
 
@@ -66,7 +68,9 @@ def _class_name(region: dict[str, Any], attribute: str | None) -> str:
     if attribute is None:
         return _NAMELESS
     value = (region.get("region_attributes") or {}).get(attribute, "")
-    chosen = [name for name, is_on in value.items() if is_on] if isinstance(value, dict) else [value]
+    chosen = (
+        [name for name, is_on in value.items() if is_on] if isinstance(value, dict) else [value]
+    )
     if len(chosen) != 1 or not str(chosen[0]).strip():
         raise BadValue(f"a region needs one value of {attribute!r}, and has {value!r}")
     return str(chosen[0]).strip()
@@ -91,7 +95,9 @@ def _object(region: dict[str, Any], attribute: str | None) -> dict[str, Any] | N
     elif kind == "circle":
         fields = polygon_fields(ellipse(*numbers("cx", "cy", "r", "r")))
     elif kind == "ellipse":
-        fields = polygon_fields(ellipse(*numbers("cx", "cy", "rx", "ry"), float(shape.get("theta", 0))))  # type: ignore[call-arg]
+        fields = polygon_fields(
+            ellipse(*numbers("cx", "cy", "rx", "ry"), float(shape.get("theta", 0)))
+        )  # type: ignore[call-arg]
     else:
         raise BadValue(f"a region has the shape {kind!r}, which d2lite does not know")
     return {"category": _class_name(region, attribute), **fields}

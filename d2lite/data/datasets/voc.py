@@ -25,7 +25,9 @@ class VocReader(DatasetReader):
             return {}
         root = root.parent if root.is_file() else root
         root = root.parent if root.name.lower() == "annotations" else root
-        listings = {split: root / "ImageSets/Main" / f"{split}.txt" for split in ("train", "val", "test")}
+        listings = {
+            split: root / "ImageSets/Main" / f"{split}.txt" for split in ("train", "val", "test")
+        }
         splits = {split: (root, files, file) for split, file in listings.items() if file.is_file()}
         if is_listing or not splits or path.is_file():
             return {WHOLE: (root, files, path if is_listing else None)}
@@ -71,7 +73,11 @@ def _record(file: Path, finder: ImageFinder) -> DatasetDict:
     root = _parse(file)
     # Renaming an image and its XML leaves the old name inside, so the file's own stem is first.
     written = (root.findtext("filename") or "").strip()
-    own_name = written if Path(written).stem == file.stem else f"{file.stem}{Path(written).suffix or '.jpg'}"
+    own_name = (
+        written
+        if Path(written).stem == file.stem
+        else f"{file.stem}{Path(written).suffix or '.jpg'}"
+    )
     image = finder.find(own_name)
     return {
         "file_name": image if Path(image).is_file() or not written else finder.find(written),
@@ -83,7 +89,12 @@ def _record(file: Path, finder: ImageFinder) -> DatasetDict:
 
 
 def _object(element: ElementTree.Element) -> dict[str, Any]:
-    x0, y0, x1, y1 = (float(_text(element, f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax"))
+    x0, y0, x1, y1 = (
+        float(_text(element, f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax")
+    )
     # VOC counts pixels from 1 and includes both ends. Equal ends are a stray click, not a pixel.
     shift = 1 if x1 > x0 and y1 > y0 else 0
-    return {"category": _text(element, "name"), **box_fields(max(x0 - shift, min(x0, 0)), max(y0 - shift, min(y0, 0)), x1, y1)}
+    return {
+        "category": _text(element, "name"),
+        **box_fields(max(x0 - shift, min(x0, 0)), max(y0 - shift, min(y0, 0)), x1, y1),
+    }

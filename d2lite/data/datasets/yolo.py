@@ -45,7 +45,9 @@ class YoloReader(DatasetReader):
         with reading(file, "names"):
             classes = _class_names(content)
         report, records = Report(), []
-        sources = [image_root] if image_root else [_locate(file, content, place) for place in places]
+        sources = (
+            [image_root] if image_root else [_locate(file, content, place) for place in places]
+        )
         images = [image for source in sources for image in _images_in(source, file.parent)]
         for image in images:
             width, height = image_size(image)
@@ -53,9 +55,13 @@ class YoloReader(DatasetReader):
             if labels is None:
                 report.note("images with no label file, taken to hold no object", image.name)
             objects = _objects(labels, len(classes), width, height) if labels else []
-            records.append({"file_name": str(image), "width": width, "height": height, "annotations": objects})
+            records.append(
+                {"file_name": str(image), "width": width, "height": height, "annotations": objects}
+            )
         if images and not any(map(_label_file, images)):
-            raise UserError(f"{file}: no image has a label file. Put them in labels/, beside images/.")
+            raise UserError(
+                f"{file}: no image has a label file. Put them in labels/, beside images/."
+            )
         return RawDataset(str(file), records, classes, report=report)
 
 
@@ -64,7 +70,9 @@ def _class_names(content: dict[str, Any]) -> list[str]:
     if isinstance(names, dict):
         by_index = {int(index): name for index, name in names.items()}
         if sorted(by_index) != list(range(len(names))):
-            raise BadValue(f"the classes are numbered {sorted(by_index)}, and not from 0 without gaps")
+            raise BadValue(
+                f"the classes are numbered {sorted(by_index)}, and not from 0 without gaps"
+            )
         names = [by_index[index] for index in sorted(by_index)]
     names = to_items(names)
     if not names or not all(isinstance(name, str) and name for name in names):
@@ -89,7 +97,11 @@ def _images_in(source: Path, root: Path) -> list[Path]:
     if source.is_dir():
         return list(files_under(source, *IMAGE_SUFFIXES))
     listed = (line.strip().replace("\\", "/") for line in read_text(source).splitlines())
-    return [source.parent / line if (source.parent / line).exists() else root / line for line in listed if line]
+    return [
+        source.parent / line if (source.parent / line).exists() else root / line
+        for line in listed
+        if line
+    ]
 
 
 def _label_file(image: Path) -> Path | None:
@@ -97,7 +109,9 @@ def _label_file(image: Path) -> Path | None:
     folders = [index for index, part in enumerate(parts[:-1]) if part.lower() == "images"]
     if folders:
         parts[folders[-1]] = "labels"
-    candidates = (path.with_suffix(suffix) for path in (Path(*parts), image) for suffix in (".txt", ".TXT"))
+    candidates = (
+        path.with_suffix(suffix) for path in (Path(*parts), image) for suffix in (".txt", ".TXT")
+    )
     return next((path for path in candidates if path.is_file()), None)
 
 
@@ -116,11 +130,17 @@ def _object(words: list[str], classes: int, width: int, height: int) -> dict[str
     try:
         index, *values = map(float, words)
     except ValueError:
-        raise BadValue(f"{' '.join(words):.60} is not a class number and coordinates, parted by spaces") from None
+        raise BadValue(
+            f"{' '.join(words):.60} is not a class number and coordinates, parted by spaces"
+        ) from None
     if index not in range(classes):
-        raise BadValue(f"the class is {words[0]}, but data.yaml numbers its classes from 0 to {classes - 1}")
+        raise BadValue(
+            f"the class is {words[0]}, but data.yaml numbers its classes from 0 to {classes - 1}"
+        )
     if len(values) < 4 or len(values) % 2:
-        raise BadValue(f"it has {len(values)} coordinates. A box has 4, and a polygon 6 or more in pairs")
+        raise BadValue(
+            f"it has {len(values)} coordinates. A box has 4, and a polygon 6 or more in pairs"
+        )
     if not np.abs(values).max() <= _FARTHEST_SHARE:
         raise BadValue("its coordinates must be shares of the image's size, from 0 to 1")
     points = np.reshape(values, (-1, 2)) * (width, height)

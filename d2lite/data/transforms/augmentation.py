@@ -12,7 +12,11 @@ class AugInput:
     """What an augmentation may look at. Each transform drawn is applied to it at once."""
 
     def __init__(
-        self, image: np.ndarray, *, boxes: np.ndarray | None = None, sem_seg: np.ndarray | None = None
+        self,
+        image: np.ndarray,
+        *,
+        boxes: np.ndarray | None = None,
+        sem_seg: np.ndarray | None = None,
     ) -> None:
         self.image = image
         self.boxes = boxes

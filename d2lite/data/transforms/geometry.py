@@ -12,7 +12,9 @@ from PIL import Image
 BILINEAR, NEAREST = Image.Resampling.BILINEAR, Image.Resampling.NEAREST
 
 
-def _through_pillow(image: np.ndarray, operation: Callable[[Image.Image], Image.Image]) -> np.ndarray:
+def _through_pillow(
+    image: np.ndarray, operation: Callable[[Image.Image], Image.Image]
+) -> np.ndarray:
     """Applies `operation` to an (H, W) or (H, W, C) array of any type and channel count."""
     if image.dtype == bool:
         return _through_pillow(image.view(np.uint8), operation).astype(bool)
@@ -72,7 +74,9 @@ def clip_polygon(points: np.ndarray, width: float, height: float) -> np.ndarray:
 class _AffineTransform(_Resampling):
     """`matrix` is 3x3, from old coordinates to new. `size` is the new width and height."""
 
-    def __init__(self, matrix: np.ndarray, size: tuple[int, int], interp: Any, fill: Any = 0) -> None:
+    def __init__(
+        self, matrix: np.ndarray, size: tuple[int, int], interp: Any, fill: Any = 0
+    ) -> None:
         self.matrix, self.size, self.fill = matrix, size, fill
         self.interp = BILINEAR if interp is None else interp
 
@@ -82,7 +86,9 @@ class _AffineTransform(_Resampling):
 
         def warp(image: Image.Image) -> Image.Image:
             color = (fill,) * 3 if image.mode == "RGB" and np.isscalar(fill) else fill
-            return image.transform(self.size, Image.Transform.AFFINE, backwards, method, fillcolor=color)
+            return image.transform(
+                self.size, Image.Transform.AFFINE, backwards, method, fillcolor=color
+            )
 
         return _through_pillow(img, warp)
 
@@ -94,7 +100,11 @@ class ExtentTransform(_AffineTransform):
     """Maps `src_rect` (x0, y0, x1, y1), which may pass the image's edge, to (height, width)."""
 
     def __init__(
-        self, src_rect: Sequence[float], output_size: Sequence[int], interp: Any = BILINEAR, fill: Any = 0
+        self,
+        src_rect: Sequence[float],
+        output_size: Sequence[int],
+        interp: Any = BILINEAR,
+        fill: Any = 0,
     ) -> None:
         (x0, y0, x1, y1), (height, width) = src_rect, output_size
         zoom_x, zoom_y = width / (x1 - x0), height / (y1 - y0)

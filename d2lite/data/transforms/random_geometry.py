@@ -34,7 +34,9 @@ def _options(values: Any, sample_style: str, what: str) -> tuple[Any, ...]:
 
 
 class RandomFlip(Augmentation):
-    def __init__(self, prob: float = 0.5, *, horizontal: bool = True, vertical: bool = False) -> None:
+    def __init__(
+        self, prob: float = 0.5, *, horizontal: bool = True, vertical: bool = False
+    ) -> None:
         if horizontal == vertical:
             raise UserError("RandomFlip flips one way. For vertical, also give horizontal=False.")
         self.prob, self.horizontal, self.vertical = prob, horizontal, vertical
@@ -110,7 +112,9 @@ class ResizeScale(Augmentation):
         height, width = image.shape[:2]
         fit = min(self.target_height / height, self.target_width / width)
         zoom = fit * np.random.uniform(self.min_scale, self.max_scale)
-        return ResizeTransform(height, width, _nearest(height * zoom), _nearest(width * zoom), self.interp)
+        return ResizeTransform(
+            height, width, _nearest(height * zoom), _nearest(width * zoom), self.interp
+        )
 
 
 def _crop_anywhere(image: np.ndarray, height: int, width: int) -> CropTransform:
@@ -153,13 +157,17 @@ class RandomCrop(Augmentation):
 class FixedSizeCrop(Augmentation):
     """Crops to (height, width), and pads a smaller image at the bottom and right."""
 
-    def __init__(self, crop_size: Sequence[int], pad: bool = True, pad_value: float = 128.0) -> None:
+    def __init__(
+        self, crop_size: Sequence[int], pad: bool = True, pad_value: float = 128.0
+    ) -> None:
         self.crop_size, self.pad, self.pad_value = crop_size, pad, pad_value
 
     def get_transform(self, image: np.ndarray) -> Transform:
         height, width = self.crop_size
         crop = _crop_anywhere(image, height, width)
-        padding = PadTransform(0, 0, width - crop.w, height - crop.h, crop.w, crop.h, self.pad_value)
+        padding = PadTransform(
+            0, 0, width - crop.w, height - crop.h, crop.w, crop.h, self.pad_value
+        )
         return TransformList([crop, padding] if self.pad else [crop])
 
 
@@ -201,5 +209,7 @@ class RandomRotation(Augmentation):
         (height, width), angle = image.shape[:2], self._draw(self.angle)
         if angle % 360 == 0:
             return NoOpTransform()
-        pivot = None if self.center is None else np.multiply(self._draw(self.center), (width, height))
+        pivot = (
+            None if self.center is None else np.multiply(self._draw(self.center), (width, height))
+        )
         return RotationTransform(height, width, angle, self.expand, pivot, self.interp)  # type: ignore[arg-type]

@@ -144,7 +144,9 @@ class ResNet(Backbone):
     ) -> list[CNNBlockBase]:
         """Blocks in a row. An argument named `x_per_block` lists each block's `x`."""
         columns = {
-            key.removesuffix("_per_block"): value if key.endswith("_per_block") else [value] * num_blocks
+            key.removesuffix("_per_block"): value
+            if key.endswith("_per_block")
+            else [value] * num_blocks
             for key, value in {**kwargs, "out_channels": out_channels}.items()
         }
         columns["in_channels"] = [in_channels] + [out_channels] * (num_blocks - 1)

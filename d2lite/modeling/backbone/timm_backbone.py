@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from ...config import CfgNode
 from ...layers import ShapeSpec
 from ...utils.errors import UnknownName, UserError, import_extra
-from ..pixel_format import warn_if_unlike
+from ..pixel_format import expected_by_timm, warn_if_unlike
 from .base import BACKBONE_REGISTRY, Backbone
 from .fpn import FPN, fpn_over
 
@@ -52,7 +52,9 @@ class TimmBackbone(Backbone):
         for name, index in self._sources.items():
             size = tuple(-(-side // _STRIDES[name]) for side in x.shape[-2:])
             fits = maps[index].shape[-2:] == size
-            features[name] = maps[index] if fits else F.interpolate(maps[index], size, mode="bilinear")
+            features[name] = (
+                maps[index] if fits else F.interpolate(maps[index], size, mode="bilinear")
+            )
         return features
 
 
@@ -85,5 +87,5 @@ def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
         freeze_bn=options.NORM == "FrozenBN",
     )
     if pretrained:
-        warn_if_unlike(cfg, options.NAME, bottom_up.model.pretrained_cfg)
+        warn_if_unlike(cfg, options.NAME, expected_by_timm(bottom_up.model.pretrained_cfg))
     return fpn_over(cfg, bottom_up, with_p6_p7=cfg.MODEL.META_ARCHITECTURE == "RetinaNet")

@@ -45,7 +45,9 @@ class Detector(nn.Module):
             raise UserError("MODEL.PIXEL_MEAN and MODEL.PIXEL_STD need one value per channel each.")
         self.backbone = backbone
         for name, values in (("pixel_mean", pixel_mean), ("pixel_std", pixel_std)):
-            self.register_buffer(name, torch.tensor(values).float()[:, None, None], persistent=False)
+            self.register_buffer(
+                name, torch.tensor(values).float()[:, None, None], persistent=False
+            )
 
     @property
     def device(self) -> torch.device:
@@ -70,6 +72,10 @@ class Detector(nn.Module):
         instances: list[Instances], batched_inputs: Inputs, image_sizes: list[tuple[int, int]]
     ) -> list[dict[str, Instances]]:
         return [
-            {"instances": detector_postprocess(found, given.get("height", h), given.get("width", w))}
+            {
+                "instances": detector_postprocess(
+                    found, given.get("height", h), given.get("width", w)
+                )
+            }
             for found, given, (h, w) in zip(instances, batched_inputs, image_sizes)
         ]

@@ -72,4 +72,8 @@ class GeneralizedRCNN(Detector):
         else:
             given = [each.to(self.device) for each in detected_instances]
             found = self.roi_heads.forward_with_given_boxes(features, given)
-        return self._postprocess(found, batched_inputs, images.image_sizes) if do_postprocess else found
+        return (
+            self._postprocess(found, batched_inputs, images.image_sizes)
+            if do_postprocess
+            else found
+        )

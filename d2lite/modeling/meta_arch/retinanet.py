@@ -218,10 +218,14 @@ class RetinaNet(Detector):
             rows, classes = (scores > self.test_score_thresh).nonzero().unbind(1)
             scores, best = scores[rows, classes].topk(min(self.test_topk_candidates, len(rows)))
             rows = rows[best]
-            boxes = self.box2box_transform.apply_deltas(level_deltas[rows], level_anchors.tensor[rows])
+            boxes = self.box2box_transform.apply_deltas(
+                level_deltas[rows], level_anchors.tensor[rows]
+            )
             by_level.append(
                 Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes[best])
             )
         found = Instances.cat(by_level)
-        kept = batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, self.test_nms_thresh)
+        kept = batched_nms(
+            found.pred_boxes.tensor, found.scores, found.pred_classes, self.test_nms_thresh
+        )
         return found[kept[: self.max_detections_per_image]]

@@ -185,7 +185,11 @@ class RPN(nn.Module):
         return [self._select(size, *of_image) for size, of_image in zip(image_sizes, by_image)]
 
     def _select(
-        self, size: tuple[int, int], corners: torch.Tensor, scores: torch.Tensor, levels: torch.Tensor
+        self,
+        size: tuple[int, int],
+        corners: torch.Tensor,
+        scores: torch.Tensor,
+        levels: torch.Tensor,
     ) -> Instances:
         boxes = Boxes(corners)
         boxes.clip(size)
@@ -197,7 +201,9 @@ class RPN(nn.Module):
         return Instances(size, proposal_boxes=boxes[kept], objectness_logits=scores[kept])
 
     def _can_train_on_samples(self) -> bool:
-        return type(self) is RPN and "losses" not in vars(self) and can_run_on_samples(self.rpn_head)
+        return (
+            type(self) is RPN and "losses" not in vars(self) and can_run_on_samples(self.rpn_head)
+        )
 
     def _losses_of_samples(
         self, levels: Tensors, anchors: list[Boxes], gt_labels: Tensors, gt_boxes: Tensors

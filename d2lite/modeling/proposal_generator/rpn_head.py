@@ -50,7 +50,9 @@ class StandardRPNHead(nn.Module):
         conv = functools.partial(conv_norm, initialise=functools.partial(init.normal, std=0.01))
         hidden: dict[str, Any] = OrderedDict()
         for index, dim in enumerate(conv_dims):
-            hidden[f"conv{index}"] = conv(in_channels, in_channels if dim == -1 else dim, 3, relu=True)
+            hidden[f"conv{index}"] = conv(
+                in_channels, in_channels if dim == -1 else dim, 3, relu=True
+            )
             in_channels = hidden[f"conv{index}"].out_channels
         self.conv = hidden["conv0"] if len(hidden) == 1 else nn.Sequential(OrderedDict(hidden))
         self.objectness_logits = conv(in_channels, num_anchors, 1)
@@ -66,7 +68,9 @@ class StandardRPNHead(nn.Module):
 
     def forward(self, features: list[torch.Tensor]) -> tuple[list[torch.Tensor], ...]:
         """For each level, (N, A, H, W) logits; and for each, (N, A * 4, H, W) deltas."""
-        outputs = [(self.objectness_logits(x), self.anchor_deltas(x)) for x in map(self.conv, features)]
+        outputs = [
+            (self.objectness_logits(x), self.anchor_deltas(x)) for x in map(self.conv, features)
+        ]
         return tuple(map(list, zip(*outputs)))
 
 

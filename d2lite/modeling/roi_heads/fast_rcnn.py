@@ -34,7 +34,10 @@ def fast_rcnn_inference_single_image(
     by_class = boxes.unflatten(1, (-1, 4)).expand(-1, scores.shape[1] - 1, -1)
     corners = clip_boxes(by_class[regions, classes], image_shape)
     found = Instances(
-        image_shape, pred_boxes=Boxes(corners), scores=scores[regions, classes], pred_classes=classes
+        image_shape,
+        pred_boxes=Boxes(corners),
+        scores=scores[regions, classes],
+        pred_classes=classes,
     )
     kept = batched_nms(corners, found.scores, classes, nms_thresh)
     kept = kept if topk_per_image < 0 else kept[:topk_per_image]

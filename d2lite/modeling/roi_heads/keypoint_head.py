@@ -101,7 +101,9 @@ class BaseKeypointRCNNHead(nn.Module):
             return instances
         per_image = self.loss_normalizer
         normalizer = None if isinstance(per_image, str) else per_image * len(instances)
-        return {"loss_keypoint": self.loss_weight * keypoint_rcnn_loss(logits, instances, normalizer)}
+        return {
+            "loss_keypoint": self.loss_weight * keypoint_rcnn_loss(logits, instances, normalizer)
+        }
 
 
 @ROI_KEYPOINT_HEAD_REGISTRY.register()

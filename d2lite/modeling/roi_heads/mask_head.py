@@ -48,7 +48,9 @@ def mask_rcnn_loss(
     logits = _of_class(pred_mask_logits, instances, "gt_classes")[:, 0].float()
     occupied = [each for each in instances if len(each)]
     side = logits.shape[-1]
-    targets = cat([each.gt_masks.crop_and_resize(each.proposal_boxes.tensor, side) for each in occupied])
+    targets = cat(
+        [each.gt_masks.crop_and_resize(each.proposal_boxes.tensor, side) for each in occupied]
+    )
     record("mask_rcnn/accuracy", ((logits > 0) == targets).float().mean())
     return F.binary_cross_entropy_with_logits(logits, targets.float())
 
@@ -132,7 +134,9 @@ class MaskRCNNConvUpsampleHead(BaseMaskRCNNHead):
             return self.layers(x)
         hidden = _through(hidden_layers, x)
         field = "gt_classes" if self.training else "pred_classes"
-        rows = cat([each.get(field) for each in instances]).clamp(max=self.predictor.out_channels - 1)
+        rows = cat([each.get(field) for each in instances]).clamp(
+            max=self.predictor.out_channels - 1
+        )
         weights = self.predictor.weight.flatten(1).index_select(0, rows)
         biases = self.predictor.get_parameter("bias").index_select(0, rows)
         pixels = hidden.permute(0, 2, 3, 1).flatten(1, 2)

@@ -26,7 +26,9 @@ def build_pooler(
     cfg: CfgNode, input_shape: dict[str, ShapeSpec], head: CfgNode
 ) -> tuple[ROIPooler, ShapeSpec]:
     """The pooler that the config section `head` describes, and the shape of its output."""
-    shapes = pick_shapes(input_shape, cfg.MODEL.ROI_HEADS.IN_FEATURES, "MODEL.ROI_HEADS.IN_FEATURES")
+    shapes = pick_shapes(
+        input_shape, cfg.MODEL.ROI_HEADS.IN_FEATURES, "MODEL.ROI_HEADS.IN_FEATURES"
+    )
     side, scales = head.POOLER_RESOLUTION, [1 / shape.stride for shape in shapes]
     pooler = ROIPooler(side, scales, head.POOLER_SAMPLING_RATIO, head.POOLER_TYPE)
     return pooler, ShapeSpec(channels=shapes[0].channels, height=side, width=side)
@@ -117,7 +119,9 @@ class StandardROIHeads(ROIHeads):
     ) -> tuple[list[Instances], dict[str, torch.Tensor]]:
         """In training, the sampled proposals and the losses. Otherwise, detections and {}."""
         if not self.training:
-            return self.forward_with_given_boxes(features, self._forward_box(features, proposals)), {}
+            return self.forward_with_given_boxes(
+                features, self._forward_box(features, proposals)
+            ), {}
         if targets is None:
             raise ValueError("In training the ROI heads need targets.")
         sampled = self.label_and_sample_proposals(proposals, targets)

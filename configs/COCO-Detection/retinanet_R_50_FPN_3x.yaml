@@ -1,0 +1,2 @@
+_BASE_: retinanet_R_50_FPN_1x.yaml
+SOLVER: {STEPS: [210000, 250000], MAX_ITER: 270000}

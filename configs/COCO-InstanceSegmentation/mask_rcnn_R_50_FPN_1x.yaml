@@ -1,0 +1,2 @@
+_BASE_: ../Base-RCNN-FPN.yaml
+MODEL: {MASK_ON: true}

@@ -1,0 +1,6 @@
+_BASE_: ../Base-RCNN-FPN.yaml
+MODEL:
+  MASK_ON: true
+  RPN: {POST_NMS_TOPK_TRAIN: 2000}
+  ROI_HEADS: {NAME: CascadeROIHeads}
+  ROI_BOX_HEAD: {CLS_AGNOSTIC_BBOX_REG: true}

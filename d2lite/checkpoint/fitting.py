@@ -1,0 +1,166 @@
+"""Puts weights into a model, and says what did not fit."""
+
+import logging
+import re
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..utils.errors import UserError, count_of, some_of
+from .foreign import StateDict, Weights, with_resnet_names
+
+logger = logging.getLogger(__name__)
+
+_CLASS_SHAPED = re.compile(r"\.(cls_score|bbox_pred|mask_head\.predictor)\.")
+# Counters, and constants that older versions of Detectron2 saved.
+_IMMATERIAL = re.compile(r"num_batches_tracked|cell_anchors|^pixel_(mean|std)|loss_normalizer")
+_OPTIONAL_BRANCHES = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")
+_LEAST_SHARE_OF_A_BACKBONE = 0.75
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel | nn.DataParallel) else model
+
+
+@dataclass
+class _Fit:
+    source: str
+    prefix: str  # where in the model the weights go; "" for a whole model
+    loaded: StateDict
+    missing: list[str]
+    reshaped: dict[str, str]
+    unused: list[str]
+
+    def problems(self) -> str:
+        lines = {
+            "another shape": [f"{name} {shapes}" for name, shapes in self.reshaped.items()],
+            "not in the file": _layers(self.missing),
+            "not in the model": _layers(self.unused),
+        }
+        return "".join(f"\n  {kind}: {some_of(names, 3)}" for kind, names in lines.items() if names)
+
+    def error(self) -> UserError:
+        advice = "Use the config that they were trained with."
+        if self.prefix:
+            advice = "They are a backbone alone. Check MODEL.RESNETS; and to predict, train first."
+        elif self.reshaped and all(map(_CLASS_SHAPED.search, self.reshaped)):
+            advice = (
+                "They have another number of classes. Leave NUM_CLASSES out, or set it to theirs."
+            )
+        return UserError(
+            f"the weights {self.source} do not fit the model.{self.problems()}\n{advice}"
+        )
+
+
+def _layers(names: Iterable[str]) -> list[str]:
+    return list(
+        dict.fromkeys(name.rpartition(".")[0].removesuffix(".norm") or name for name in names)
+    )
+
+
+def _fit(model: nn.Module, weights: Weights) -> _Fit:
+    own = model.state_dict()
+    places = [
+        "",
+        *(f"{name}." for name, _ in model.named_modules() if name and name.count(".") < 3),
+    ]
+    prefix, tensors = max(
+        (
+            (place, named)
+            for named in (weights.tensors, with_resnet_names(weights.tensors))
+            for place in places
+        ),
+        key=lambda option: sum(option[0] + name in own for name in option[1]),
+    )
+    given = {prefix + name: value for name, value in tensors.items()}
+    reshaped = {
+        name: f"{tuple(value.shape)}, where the model has {tuple(own[name].shape)}"
+        for name, value in given.items()
+        if name in own and value.shape != own[name].shape and not _IMMATERIAL.search(name)
+    }
+    absent_branches = tuple(
+        b for b in _OPTIONAL_BRANCHES if not any(name.startswith(b) for name in own)
+    )
+    unused = [name for name in given if name not in own and not name.startswith(absent_branches)]
+    return _Fit(
+        weights.source,
+        prefix,
+        loaded={n: value for n, value in given.items() if n in own and value.shape == own[n].shape},
+        missing=[name for name in own if name not in given and not _IMMATERIAL.search(name)],
+        reshaped=reshaped,
+        unused=[name for name in unused if not _IMMATERIAL.search(name)],
+    )
+
+
+def load_weights(model: nn.Module, weights: Weights, strict: bool) -> None:
+    """`strict` is for inference and resuming. Otherwise what does not fit starts afresh."""
+    model = unwrapped(model)
+    fit = _fit(model, weights)
+    if not fit.loaded or (strict and fit.problems()):
+        raise fit.error()
+    if fit.prefix:
+        _report_backbone(fit)
+    elif fit.problems():
+        _report_model(fit)
+    model.load_state_dict(fit.loaded, strict=False)
+    _unready.pop(model, None)
+    if fresh := [name for name in (*fit.missing, *fit.reshaped) if name.endswith("weight")]:
+        _unready[model] = (fit.error(), fresh, _checksum(model, fresh))
+
+
+def _report_backbone(fit: _Fit) -> None:
+    fit.missing, outside = (
+        [name for name in fit.missing if name.startswith(fit.prefix) == wanted]
+        for wanted in (True, False)
+    )
+    fit.unused = [
+        name for name in fit.unused if re.search(r"\.res\d\.", name)
+    ]  # not its classifier
+    unfit = len(fit.missing) + len(fit.reshaped) + len(fit.unused)
+    if len(fit.loaded) < _LEAST_SHARE_OF_A_BACKBONE * (len(fit.loaded) + unfit):
+        raise fit.error()
+    if unfit:
+        logger.warning("Parts of %s do not fit the backbone:%s", fit.source, fit.problems())
+    logger.info("Loaded %s into %s; the other layers start afresh.", fit.source, fit.prefix[:-1])
+    fit.missing += outside
+
+
+def _report_model(fit: _Fit) -> None:
+    if fit.missing or fit.unused or not all(map(_CLASS_SHAPED.search, fit.reshaped)):
+        logger.warning(
+            "Parts of %s do not fit; those layers start afresh:%s", fit.source, fit.problems()
+        )
+        return
+    layers = _layers(fit.reshaped)
+    logger.info(
+        "%s has another number of classes, so %s start afresh: %s.",
+        fit.source,
+        count_of(len(layers), "layer"),
+        ", ".join(layer.removeprefix("roi_heads.") for layer in layers),
+    )
+
+
+# Models that got only some of their weights, with a checksum that shows whether they trained since.
+_unready: weakref.WeakKeyDictionary[nn.Module, tuple[UserError, list[str], float]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _checksum(model: nn.Module, names: list[str]) -> float:
+    tensors = model.state_dict()
+    return sum(
+        float(tensors[name].cpu().double().square().sum()) for name in names if name in tensors
+    )
+
+
+def check_ready_for_inference(model: nn.Module) -> None:
+    """Raises if a lenient load left layers at random values, and nothing has trained them."""
+    model = unwrapped(model)
+    if model in _unready:
+        error, fresh, checksum = _unready[model]
+        if _checksum(model, fresh) == checksum:
+            raise error
+        del _unready[model]

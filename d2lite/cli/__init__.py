@@ -1,0 +1,28 @@
+"""The d2lite command. Each subcommand is a module with a `main(argv)`."""
+
+import importlib
+import sys
+
+from .. import __version__
+from ..utils.errors import UnknownName
+
+_COMMANDS = {
+    "train": "train or evaluate a model",
+    "predict": "draw a model's detections on images, and write them as COCO json",
+    "check": "show what a dataset or a config holds, and what is wrong with it",
+    "doctor": "test that workers can start and talk to each other",
+    "demo": "train a small model on drawn shapes",
+}
+
+
+def main() -> None:
+    command, *argv = sys.argv[1:] or ["--help"]
+    if command == "--version":
+        print(f"d2lite {__version__}")
+    elif command in ("-h", "--help"):
+        print("usage: d2lite COMMAND [--help]\n")
+        print("\n".join(f"  {name:9}{purpose}" for name, purpose in _COMMANDS.items()))
+    elif command in _COMMANDS:
+        importlib.import_module(f"{__name__}.{command}").main(argv)
+    else:
+        raise UnknownName.among("command", command, _COMMANDS)

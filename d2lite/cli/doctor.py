@@ -1,0 +1,84 @@
+"""Shows versions, devices and the launch plan, then starts the workers and tests their links."""
+
+import os
+import socket
+import time
+
+import torch
+import torch.distributed as dist
+from tabulate import tabulate
+
+from ..distributed.launch import launch, plan_launch
+from ..distributed.refusal import refusing_once, say_once
+from ..engine.arguments import ForgivingParser, add_launch_arguments
+from ..utils import comm, progress
+from ..utils.collect_env import collect_env_info
+from ..utils.env import default_device
+from ..utils.errors import JobFailed
+
+_PREFIXES = (
+    "NCCL_",
+    "GLOO_",
+    "D2LITE_",
+    "MASTER_",
+    "CUDA_VISIBLE",
+    "SLURM_STEP_NUM",
+    "SLURM_JOB_ID",
+    "WORLD_SIZE",
+    "OMP_",
+)
+_VALUES = 2**22
+_ROUNDS = 5
+
+
+def main(argv: list[str]) -> None:
+    parser = ForgivingParser(prog="d2lite doctor", description=__doc__)
+    add_launch_arguments(parser)
+    args = parser.parse_args(argv)
+    flags = (args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+    variables = [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_PREFIXES)
+    ]
+    say_once(
+        "\n".join([f"on {socket.gethostname()}", collect_env_info(), *variables]), topic="versions"
+    )
+    with refusing_once():
+        plan = plan_launch(*flags)
+    say_once(f"launcher: {plan.launcher}\nplan: {plan.describe()}", topic="plan")
+    launch(examine, *flags)
+
+
+def examine() -> None:
+    device = f"cuda:{torch.cuda.current_device()}" if default_device() == "cuda" else "cpu"
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    seats = comm.all_gather(
+        (comm.get_rank(), socket.gethostname(), device, interface, torch.get_num_threads())
+    )
+    finding = (
+        _test_all_reduce(device)
+        if comm.get_world_size() > 1
+        else "One worker, so there is no link to test."
+    )
+    if comm.get_local_rank() == 0:
+        print(tabulate(seats, ["rank", "host", "device", "interface", "threads"], tablefmt="plain"))
+        print(finding, flush=True)
+
+
+def _test_all_reduce(device: str) -> str:
+    workers = comm.get_world_size()
+    pattern = torch.arange(_VALUES, device=device).remainder(7).float()
+    fastest_s = float("inf")
+    for _ in range(_ROUNDS):
+        values = pattern + comm.get_rank()
+        comm.synchronize()
+        started = time.perf_counter()
+        with progress.collective("all_reduce"):
+            dist.all_reduce(values)
+            values[0].item()  # waits for a GPU
+        fastest_s = min(fastest_s, time.perf_counter() - started)
+        if not torch.equal(values, pattern * workers + sum(range(workers))):
+            raise JobFailed(f"all-reduce gave a wrong sum on rank {comm.get_rank()}.")
+    megabytes = _VALUES * 4 / 1e6
+    return f"all-reduce on {dist.get_backend()} is correct: {megabytes:.0f} MB at {megabytes / fastest_s:,.0f} MB/s."

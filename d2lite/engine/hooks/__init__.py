@@ -1,0 +1,24 @@
+"""Hooks: work that a trainer does around its steps."""
+
+from .base import CallbackHook, HookBase
+from .checkpoints import PeriodicCheckpointer
+from .ema import EMAHook
+from .evaluation import EvalHook, LossEvalHook
+from .learning_rate import LRScheduler
+from .reporting import IterationTimer, PeriodicWriter, TrainingImages
+from .scores import BestCheckpointer, EarlyStopping
+
+__all__ = [
+    "BestCheckpointer",
+    "CallbackHook",
+    "EMAHook",
+    "EarlyStopping",
+    "EvalHook",
+    "HookBase",
+    "IterationTimer",
+    "LRScheduler",
+    "LossEvalHook",
+    "PeriodicCheckpointer",
+    "PeriodicWriter",
+    "TrainingImages",
+]

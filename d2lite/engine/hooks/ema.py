@@ -1,0 +1,58 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...checkpoint.fitting import unwrapped
+from ...layers.norm import BATCH_NORMS
+from .base import HookBase
+
+
+class EMAHook(HookBase):
+    """DefaultTrainer evaluates the average, and saves it as the checkpoint's "model"."""
+
+    def __init__(self, decay: float = 0.999) -> None:
+        self.decay = decay
+        self.average: dict[str, torch.Tensor] = {}
+        self._updates = 0
+        self._live: dict[str, torch.Tensor] = {}
+
+    def before_train(self) -> None:
+        model = unwrapped(self.trainer.model)
+        self._live = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        for prefix, module in model.named_modules():
+            if isinstance(module, BATCH_NORMS):
+                buffers = module.named_buffers(prefix, recurse=False)
+                self._live |= {name: value for name, value in buffers if value.is_floating_point()}
+        self.average = {
+            n: self.average.get(n, now).to(now, copy=True) for n, now in self._live.items()
+        }
+
+    def after_step(self) -> None:
+        self._updates += 1
+        # A short memory at first, so that the initial weights are soon forgotten.
+        decay = min(self.decay, (1 + self._updates) / (10 + self._updates))
+        torch._foreach_lerp_(list(self.average.values()), list(self._live.values()), 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model has the averaged weights for the block."""
+        trained = {name: value.clone() for name, value in self._live.items()}
+        try:
+            self._assign(self.average)
+            yield
+        finally:
+            self._assign(trained)
+
+    def _assign(self, values: dict[str, torch.Tensor]) -> None:
+        for name, live in self._live.items():
+            live.copy_(values[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self.average, "updates": self._updates}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.average, self._updates = state_dict["average"], state_dict["updates"]

@@ -1,0 +1,112 @@
+"""From a command line to a config."""
+
+import argparse
+import math
+import os
+
+from .. import model_zoo
+from ..checkpoint.foreign import read_weights
+from ..config import CfgNode, get_cfg
+from ..config.node import from_dict
+from ..data.configuring import configure_datasets
+from ..data.loading import load_dataset, reading_once
+from ..distributed.refusal import refusing_once, say_once
+from ..utils.env import default_device
+from ..utils.errors import UnknownName, UserError, count_of
+
+NO_WEIGHTS = "there are no weights to use. Add: MODEL.WEIGHTS output/model_final.pth"
+
+_RECIPES = {
+    "cuda": "finetune/mask_rcnn_R_50_FPN_coco.yaml",
+    "cpu": "finetune/mask_rcnn_R_18_FPN_small.yaml",
+}
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 30, 300, 30_000
+
+
+def config_from_args(args: argparse.Namespace, cfg: CfgNode | None = None) -> CfgNode:
+    """The frozen config that --config-file, --data and the overrides ask for.
+
+    Give `cfg` if your project adds keys: get_cfg(), with those keys added.
+    """
+    cfg = get_cfg() if cfg is None else cfg
+    data = getattr(args, "data", None)
+    with refusing_once():
+        if args.config_file:
+            cfg.merge_from_file(find_config(args.config_file))
+        elif args.eval_only:
+            cfg.merge_from_list(args.opts)
+            cfg = config_in_checkpoint(cfg.MODEL.WEIGHTS)
+        elif data:
+            cfg.merge_from_file(model_zoo.get_config_file(default_recipe()))
+        else:
+            raise UserError(
+                "say what to train. Use one of:\n  --data path/to/export\n"
+                "  --config-file COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
+            )
+        if data:
+            _use_data(cfg, data)
+        if data and not args.config_file and not args.eval_only:
+            _fit_recipe_to_data(cfg, args.opts)
+        cfg.merge_from_list(args.opts)
+    cfg.freeze()
+    return cfg
+
+
+def default_recipe() -> str:
+    return _RECIPES[default_device()]
+
+
+def find_config(name: str) -> str:
+    """A path, or else a shipped recipe, with or without "configs/" in front."""
+    if os.path.exists(name) or "://" in name:
+        return name
+    try:
+        return model_zoo.get_config_file(name.rpartition("configs/")[2])
+    except UnknownName as error:
+        raise UserError(f"the config file {name} does not exist, and is an {error}") from None
+
+
+def config_in_checkpoint(path: str) -> CfgNode:
+    """The config that a d2lite checkpoint was trained with, set to load it on this machine."""
+    if not path:
+        raise UserError(NO_WEIGHTS)
+    extras = read_weights(path).extras
+    if "format_version" not in extras or "config" not in extras:
+        raise UserError(
+            f"{path} does not hold its config, as d2lite's own do. Add: --config-file FILE"
+        )
+    cfg = from_dict(extras["config"])
+    cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE = path, default_device()
+    return cfg
+
+
+def _use_data(cfg: CfgNode, path: str) -> None:
+    path = path.rstrip("/") or path
+    if not os.path.exists(os.path.expanduser(path.partition("::")[0])):
+        raise UserError(f"--data {path} does not exist.")
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{path}@train",), (f"{path}@val",)
+
+
+def _fit_recipe_to_data(cfg: CfgNode, opts: list[str]) -> None:
+    """Sets masks and the schedule, around whatever the overrides have settled."""
+    default_steps = cfg.SOLVER.MAX_ITER
+    cfg.SOLVER.MAX_ITER = 0
+    cfg.merge_from_list(opts)
+    with reading_once():
+        configure_datasets(cfg, cfg.DATASETS.TRAIN)
+        dataset = load_dataset(cfg.DATASETS.TRAIN[0])
+    solver, census, images = cfg.SOLVER, dataset.census, len(dataset.records)
+    steps_an_epoch = images / solver.IMS_PER_BATCH
+    fitted = min(max(math.ceil(_EPOCHS * steps_an_epoch / 100) * 100, _FEWEST_STEPS), _MOST_STEPS)
+    steps = solver.MAX_ITER = math.ceil(solver.EPOCHS * steps_an_epoch) or solver.MAX_ITER or fitted
+    solver.STEPS = [step * steps / default_steps for step in solver.STEPS]
+    solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, steps // 4)
+    solver.CHECKPOINT_PERIOD = cfg.TEST.EVAL_PERIOD = max(steps // 5, 50)
+    cfg.MODEL.MASK_ON = 2 * census.with_mask > census.objects
+    cfg.TEST.DETECTIONS_PER_IMAGE = max(cfg.TEST.DETECTIONS_PER_IMAGE, 2 * census.most_in_an_image)
+    cfg.merge_from_list(opts)
+    say_once(
+        f"chose {default_recipe()} for {count_of(images, 'training image')}: "
+        f"{count_of(steps, 'step')} of {solver.IMS_PER_BATCH} images, masks "
+        f"{'on' if cfg.MODEL.MASK_ON else 'off'} ({census.with_mask:,} of {census.objects:,} objects have one)."
+    )

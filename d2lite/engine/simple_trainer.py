@@ -1,0 +1,198 @@
+"""A trainer for any model that returns a dict of losses."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoint.fitting import unwrapped
+from ..data.train_loader import MicroBatch, StepBatch, TrainLoader
+from ..layers import RunningAverage
+from ..utils import comm, progress
+from ..utils.env import derive_seed, reseed
+from ..utils.errors import UserError
+from ..utils.event_storage import get_event_storage
+from .loop import TrainerBase
+
+Losses = dict[str, torch.Tensor]
+
+
+class _Batches(Iterator[Any]):
+    """The loader's iterator, made when it is first used. It remembers what it last gave."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._loader = loader
+        self._iterator: Iterator[Any] | None = None
+        self.latest: Any = None
+        self.wait_s = 0.0
+
+    def __next__(self) -> Any:
+        started = time.perf_counter()
+        self._iterator = self._iterator or iter(self._loader)
+        with progress.phase(progress.LOADING, has_deadline=True):
+            self.latest = next(self._iterator, None)
+        if self.latest is None:
+            raise UserError(
+                "the training loader ran out. It must go on for ever, as TrainingSampler does."
+            )
+        self.wait_s = time.perf_counter() - started
+        return self.latest
+
+
+class SimpleTrainer(TrainerBase):
+    """With several ranks, give it `create_ddp_model(model)`."""
+
+    def __init__(self, model: nn.Module, data_loader: Iterable[Any], optimizer: Any) -> None:
+        super().__init__()
+        self.model, self.data_loader, self.optimizer = model.train(), data_loader, optimizer
+        self.seed: int | None = getattr(data_loader, "seed", None)
+        self.amp_dtype: torch.dtype | None = None
+        self.grad_scaler = torch.amp.GradScaler(enabled=False)
+        self._data_loader_iter: Any = _Batches(data_loader)
+        self._averages = {
+            n: m for n, m in unwrapped(model).named_modules() if isinstance(m, RunningAverage)
+        }
+
+    def run_step(self) -> None:
+        batch = next(self._data_loader_iter)
+        parts = (
+            batch.micro_batches() if isinstance(batch, StepBatch) else [self._as_one_part(batch)]
+        )
+        self.optimizer.zero_grad()
+        for part in parts:
+            with self._reducing_gradients(part is parts[-1]), self.storage.weighted(part.weight):
+                self._seed_model(part.index)
+                with self._phase("forward"), self._autocast():
+                    losses = self.model(part.samples)
+                total = self._record_losses(losses, part.samples)
+                with self._phase("backward"):
+                    # DDP takes the mean over the ranks, where the weighted sum is wanted.
+                    self.grad_scaler.scale(total * (part.weight * comm.get_world_size())).backward()
+        self.after_backward()
+        with self._phase("update"):
+            self.grad_scaler.step(self.optimizer)
+            self.grad_scaler.update()
+        self.storage.put_scalar("data_time", getattr(self._data_loader_iter, "wait_s", 0.0))
+
+    def train(self, start_iter: int, max_iter: int) -> Any:
+        if self.seed is None:
+            self.seed = comm.shared_random_seed()
+        if isinstance(self.data_loader, TrainLoader):
+            self.data_loader.continue_from(start_iter, self.seed, self.data_loader.cut)
+        self._data_loader_iter = _Batches(self.data_loader)
+        try:
+            return super().train(start_iter, max_iter)
+        finally:
+            self._data_loader_iter = _Batches(self.data_loader)  # which ends the loader's workers
+
+    def _run_step(self) -> None:
+        """What holds for any `run_step`, a subclass's too."""
+        self._seed_model(comm.get_rank())
+        for average in self._averages.values():
+            average.start_step()
+        self.run_step()
+        for average in self._averages.values():
+            average.finish_step()
+
+    @property
+    def _trainer(self) -> "SimpleTrainer":
+        """Detectron2's DefaultTrainer wraps a second trainer, which its subclasses reach for."""
+        return self
+
+    def _as_one_part(self, batch: Any) -> MicroBatch:
+        return MicroBatch(batch, comm.get_rank(), 1 / comm.get_world_size())
+
+    def _seed_model(self, micro_batch: int) -> None:
+        reseed(derive_seed(self.seed, "model", self.iter, micro_batch))
+
+    def _phase(self, name: str) -> AbstractContextManager[None]:
+        return progress.phase(name, has_deadline=self.iter > self.start_iter)  # the first compiles
+
+    def _reducing_gradients(self, is_last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if is_last else getattr(self.model, "no_sync", nullcontext)()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.amp_dtype is None:
+            return nullcontext()
+        return torch.autocast(self._device_type(), self.amp_dtype)
+
+    def _device_type(self) -> str:
+        return next(self.model.parameters()).device.type
+
+    def _use_mixed_precision(self, dtype: torch.dtype) -> None:
+        self.amp_dtype = dtype
+        self.grad_scaler = torch.amp.GradScaler(self._device_type(), enabled=dtype == torch.float16)
+
+    def _record_losses(self, losses: Losses | torch.Tensor, samples: Any, prefix: str = "") -> Any:
+        """Logs the losses, and returns their sum."""
+        named = {"total_loss": losses} if isinstance(losses, torch.Tensor) else losses
+        if not isinstance(named, dict) or not named:
+            raise UserError(
+                "in training the model must return a dict of losses. Is it in eval mode?"
+            )
+        total = sum(named.values())
+        self._loss_monitor.note(self.iter, named, samples)
+        self.storage.put_scalars(**{**named, f"{prefix}total_loss": total})
+        return total
+
+    def _write_metrics(self, loss_dict: Losses, data_time: float, prefix: str = "") -> None:
+        """For a `run_step` of your own: logs the losses, and has them checked."""
+        self._record_losses(loss_dict, getattr(self._data_loader_iter, "latest", None), prefix)
+        self.storage.put_scalar("data_time", data_time)
+
+    @staticmethod
+    def write_metrics(loss_dict: Losses, data_time: float, prefix: str = "") -> None:
+        totals = {f"{prefix}total_loss": sum(loss_dict.values()), "data_time": data_time}
+        get_event_storage().put_scalars(**loss_dict, **totals)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "seed": self.seed,
+            "optimizer": self.optimizer.state_dict(),
+            "grad_scaler": self.grad_scaler.state_dict(),
+            "running_averages": {name: average.value for name, average in self._averages.items()},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.seed = state_dict["seed"]
+        self._load_optimizer(state_dict["optimizer"])
+        if state_dict["grad_scaler"]:
+            self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+        for name, average in self._averages.items():
+            average.value = (
+                state_dict["running_averages"].get(name, average.value).to(average.value)
+            )
+
+    def _load_optimizer(self, saved: dict[str, Any]) -> None:
+        """Only its state: the rate and the other options are those of the current config."""
+        groups = self.optimizer.state_dict()["param_groups"]
+        layouts = [
+            [(len(g["params"]), "betas" in g) for g in each]
+            for each in (groups, saved["param_groups"])
+        ]
+        if layouts[0] != layouts[1]:
+            raise UserError(
+                "the checkpoint's optimizer is of another kind, or trained other layers.\n"
+                "To start a new run from its weights, give it as MODEL.WEIGHTS and leave out --resume."
+            )
+        self.optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+
+
+class AMPTrainer(SimpleTrainer):
+    """SimpleTrainer in mixed precision."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data_loader: Iterable[Any],
+        optimizer: Any,
+        grad_scaler: Any = None,
+        precision: torch.dtype = torch.float16,
+    ) -> None:
+        super().__init__(model, data_loader, optimizer)
+        self._use_mixed_precision(precision)
+        self.grad_scaler = grad_scaler or self.grad_scaler

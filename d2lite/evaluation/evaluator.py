@@ -1,0 +1,103 @@
+"""The evaluator interface, and the loop that feeds one."""
+
+import itertools
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from ..checkpoint.fitting import check_ready_for_inference, unwrapped
+from ..utils import interrupts, progress
+from ..utils.errors import UserError
+from ..utils.logger import log_every_n_seconds, shows_progress_bars
+from .dry_run import is_dry_run
+
+__all__ = ["DatasetEvaluator", "DatasetEvaluators", "inference_context", "inference_on_dataset"]
+
+
+class DatasetEvaluator:
+    """Each rank has one, and `process` sees that rank's images. Join them with `comm.gather`."""
+
+    def reset(self) -> None:
+        pass
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        pass
+
+    def evaluate(self) -> dict[str, Any] | None:
+        """{task: {metric: value}}. Rank 0's counts; the others may return None."""
+        return None
+
+
+class DatasetEvaluators(DatasetEvaluator):
+    """Several evaluators on one pass over the data."""
+
+    def __init__(self, evaluators: Sequence[DatasetEvaluator]) -> None:
+        self._evaluators = evaluators
+
+    def reset(self) -> None:
+        for each in self._evaluators:
+            each.reset()
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        for each in self._evaluators:
+            each.process(inputs, outputs)
+
+    def evaluate(self) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for results in [each.evaluate() or {} for each in self._evaluators]:
+            if repeated := merged.keys() & results.keys():
+                raise UserError(
+                    f"two evaluators both report {sorted(repeated)}. Rename one's results."
+                )
+            merged.update(results)
+        return merged
+
+
+@contextmanager
+def inference_context(model: nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards each module back in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+
+
+def each_batch(loader: Iterable[Any], activity: str) -> Iterator[Any]:
+    """The loader's batches, with progress shown, a deadline on each, and a stop on a signal."""
+    total = len(loader) if isinstance(loader, Sized) else None
+    has_bar = shows_progress_bars() and not is_dry_run()
+    batches = itertools.islice(loader, 1 if is_dry_run() else None)
+    with tqdm(batches, activity, total, leave=False, file=sys.stdout, disable=not has_bar) as bar:
+        for index, batch in enumerate(bar):
+            interrupts.stop_if_requested()
+            with progress.phase(activity, has_deadline=index > 0):  # the first may compile
+                yield batch
+            if index >= 10 and not has_bar:
+                log_every_n_seconds(logging.INFO, f"{activity}: batch {index + 1} of {total}", 30)
+
+
+def inference_on_dataset(model: Any, data_loader: Iterable[Any], evaluator: Any) -> dict[str, Any]:
+    """Runs `model` on each batch, and returns what `evaluator`, or a list of them, makes of it."""
+    if evaluator is None or isinstance(evaluator, Sequence):
+        evaluator = DatasetEvaluators(evaluator or [])
+    model = unwrapped(model)
+    module = model if isinstance(model, nn.Module) else nn.Module()
+    if not is_dry_run():
+        check_ready_for_inference(module)
+    evaluator.reset()
+    with inference_context(module), torch.no_grad():
+        for inputs in each_batch(data_loader, "evaluating"):
+            outputs = model(inputs)
+            with progress.phase("scoring"):
+                evaluator.process(inputs, outputs)
+    with progress.phase("scoring"):
+        return evaluator.evaluate() or {}

@@ -1,0 +1,55 @@
+"""Showing and checking results."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tabulate import tabulate
+
+from ..config import CfgNode
+from ..utils.errors import JobFailed
+
+__all__ = ["flatten_results_dict", "print_csv_format", "verify_results"]
+
+logger = logging.getLogger(__name__)
+
+
+def flatten_results_dict(results: Mapping[str, Any]) -> dict[str, Any]:
+    """{"bbox": {"AP": 40}} becomes {"bbox/AP": 40}."""
+    flat = {}
+    for name, value in results.items():
+        inner = flatten_results_dict(value) if isinstance(value, Mapping) else None
+        flat |= {name: value} if inner is None else {f"{name}/{key}": v for key, v in inner.items()}
+    return flat
+
+
+def _overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in metrics.items() if not name.startswith("AP-")}
+
+
+def print_csv_format(results: Mapping[str, Any]) -> None:
+    """Logs each task's overall metrics as two lines that paste into a spreadsheet."""
+    for task, metrics in results.items():
+        shown = _overall(metrics) if isinstance(metrics, Mapping) else {"value": metrics}
+        logger.info("copypaste: %s", ",".join(["task", *shown]))
+        logger.info("copypaste: %s", ",".join([task, *(f"{v:.4f}" for v in shown.values())]))
+
+
+def results_table(results: Mapping[str, Any]) -> str:
+    rows = [
+        {"": task, **(_overall(metrics) if isinstance(metrics, Mapping) else {"value": metrics})}
+        for task, metrics in results.items()
+    ]
+    return tabulate(rows, "keys", floatfmt=".2f")
+
+
+def verify_results(cfg: CfgNode, results: Mapping[str, Any]) -> bool:
+    """Raises unless every row of TEST.EXPECTED_RESULTS holds."""
+    flat = flatten_results_dict(results)
+    for task, metric, expected, tolerance in cfg.TEST.EXPECTED_RESULTS:
+        actual = flat.get(f"{task}/{metric}")
+        if actual is None or not abs(actual - expected) <= tolerance:
+            raise JobFailed(
+                f"{task}/{metric} is {actual}, but {expected} +/- {tolerance} was expected."
+            )
+    return True

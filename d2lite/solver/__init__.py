@@ -1,0 +1,21 @@
+"""The optimizer, and the learning rate as a function of the step."""
+
+from .lr_scheduler import (
+    LRMultiplier,
+    WarmupCosineLR,
+    WarmupMultiStepLR,
+    WarmupParamScheduler,
+    build_lr_scheduler,
+)
+from .optimizer import build_optimizer, get_default_optimizer_params, maybe_add_gradient_clipping
+
+__all__ = [
+    "LRMultiplier",
+    "WarmupCosineLR",
+    "WarmupMultiStepLR",
+    "WarmupParamScheduler",
+    "build_lr_scheduler",
+    "build_optimizer",
+    "get_default_optimizer_params",
+    "maybe_add_gradient_clipping",
+]

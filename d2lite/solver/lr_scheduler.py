@@ -1,0 +1,173 @@
+"""Learning rates that are computed from the step, and so never need to be restored."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..config import CfgNode
+from ..utils.errors import choose
+
+__all__ = ["LRMultiplier", "WarmupCosineLR", "WarmupMultiStepLR", "WarmupParamScheduler"]
+
+logger = logging.getLogger(__name__)
+
+Curve = Callable[[float], float]
+
+
+class WarmupParamScheduler:
+    """`scheduler`, but rising to meet it from `warmup_factor` of its start, over `warmup_length`."""
+
+    def __init__(
+        self,
+        scheduler: Curve,
+        warmup_factor: float,
+        warmup_length: float,
+        warmup_method: str = "linear",
+    ) -> None:
+        self._curve, self._factor, self._length = scheduler, warmup_factor, warmup_length
+        self._rises = choose("warm-up method", warmup_method, {"linear": True, "constant": False})
+
+    def __call__(self, where: float) -> float:
+        if where >= self._length:
+            return self._curve(where)
+        start = self._factor * self._curve(0)
+        return start + self._rises * (self._curve(self._length) - start) * where / self._length
+
+
+class StepSchedule(LRScheduler):
+    """A subclass defines `factor(step)`, which multiplies each group's base rate."""
+
+    def factor(self, step: int) -> float:
+        raise NotImplementedError
+
+    def get_lr(self) -> list[Any]:
+        return [base * self.factor(self.last_epoch) for base in self.base_lrs]
+
+    def step(self, epoch: int | None = None) -> None:
+        """Moves to the next step, or to step `epoch`."""
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr):
+            group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step(state_dict["last_epoch"])
+
+
+class LRMultiplier(StepSchedule):
+    """`multiplier` maps the share of training that is done, from 0 to 1, to a factor."""
+
+    def __init__(
+        self, optimizer: Optimizer, multiplier: Curve, max_iter: int, last_iter: int = -1
+    ) -> None:
+        self._multiplier, self._max_iter = multiplier, max_iter
+        super().__init__(optimizer, last_iter)
+
+    def factor(self, step: int) -> float:
+        return self._multiplier(min(step, self._max_iter - 1) / self._max_iter)
+
+
+class _WarmedUp(StepSchedule):
+    warmup_factor: float
+    warmup_iters: int
+    warmup_method: str
+
+    def curve(self, step: float) -> float:
+        raise NotImplementedError
+
+    def factor(self, step: int) -> float:
+        warmup = (self.warmup_factor, self.warmup_iters, self.warmup_method)
+        return WarmupParamScheduler(self.curve, *warmup)(step)
+
+
+class WarmupMultiStepLR(_WarmedUp):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Sequence[int],
+        gamma: float = 0.1,
+        warmup_factor: float = 0.001,
+        warmup_iters: int = 1000,
+        warmup_method: str = "linear",
+        last_epoch: int = -1,
+    ) -> None:
+        self.milestones, self.gamma = milestones, gamma
+        self.warmup_factor, self.warmup_iters, self.warmup_method = (
+            warmup_factor,
+            warmup_iters,
+            warmup_method,
+        )
+        super().__init__(optimizer, last_epoch)
+
+    def curve(self, step: float) -> float:
+        return self.gamma ** sum(milestone <= step for milestone in self.milestones)
+
+
+class WarmupCosineLR(_WarmedUp):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_iters: int,
+        warmup_factor: float = 0.001,
+        warmup_iters: int = 1000,
+        warmup_method: str = "linear",
+        last_epoch: int = -1,
+        *,
+        end_factor: float = 0.0,
+    ) -> None:
+        self.max_iters, self.end_factor = max_iters, end_factor
+        self.warmup_factor, self.warmup_iters, self.warmup_method = (
+            warmup_factor,
+            warmup_iters,
+            warmup_method,
+        )
+        super().__init__(optimizer, last_epoch)
+
+    def curve(self, step: float) -> float:
+        remaining = (1 + math.cos(math.pi * min(step / max(self.max_iters, 1), 1))) / 2
+        return self.end_factor + (1 - self.end_factor) * remaining
+
+
+def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> StepSchedule:
+    solver = cfg.SOLVER
+    warmup = (solver.WARMUP_FACTOR, min(solver.WARMUP_ITERS, solver.MAX_ITER), solver.WARMUP_METHOD)
+    _warn_about_schedule(solver)
+    if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
+        end_factor = solver.BASE_LR_END / solver.BASE_LR if solver.BASE_LR else 0
+        return WarmupCosineLR(optimizer, solver.MAX_ITER, *warmup, end_factor=end_factor)
+    return WarmupMultiStepLR(optimizer, _reached(solver), solver.GAMMA, *warmup)
+
+
+def _reached(solver: CfgNode) -> list[int]:
+    return sorted(step for step in solver.STEPS if step <= solver.MAX_ITER)
+
+
+def describe_schedule(solver: CfgNode) -> str:
+    warmup = min(solver.WARMUP_ITERS, solver.MAX_ITER)
+    if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
+        decay = f"cosine decay to {solver.BASE_LR_END:g}"
+    else:
+        drops = ", ".join(map(str, _reached(solver)))
+        decay = f"times {solver.GAMMA:g} at {drops}" if drops else "no decay"
+    return f"rate {solver.BASE_LR:g}, {warmup:,} steps of warm-up, {decay}"
+
+
+def _warn_about_schedule(solver: CfgNode) -> None:
+    problems = []
+    if solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR" and len(_reached(solver)) < len(
+        solver.STEPS
+    ):
+        problems.append(f"SOLVER.STEPS {solver.STEPS} go past SOLVER.MAX_ITER {solver.MAX_ITER}")
+    if solver.WARMUP_ITERS >= solver.MAX_ITER > 0:
+        problems.append(
+            f"the whole run is warm-up, since SOLVER.WARMUP_ITERS is {solver.WARMUP_ITERS}"
+        )
+    if problems:
+        logger.warning("%s. The schedule is: %s.", "; ".join(problems), describe_schedule(solver))

@@ -1,0 +1,95 @@
+"""Optimizers, their parameter groups, and gradient clipping."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..config import CfgNode
+from ..layers.norm import BATCH_NORMS
+
+_NORM_LAYERS = (*BATCH_NORMS, nn.GroupNorm, nn.LayerNorm, nn.InstanceNorm2d, nn.LocalResponseNorm)
+
+
+def get_default_optimizer_params(
+    model: nn.Module,
+    base_lr: float | None = None,
+    weight_decay: float | None = None,
+    weight_decay_norm: float | None = None,
+    bias_lr_factor: float | None = 1.0,
+    weight_decay_bias: float | None = None,
+    overrides: Mapping[str, Mapping[str, float]] | None = None,
+) -> list[dict[str, Any]]:
+    """Parameter groups. `overrides` gives options by a parameter's own name, such as "bias".
+
+    Groups follow the parameters' roles and not the options' values, so a run can be resumed with
+    other values.
+    """
+    has_bias_lr = base_lr is not None and bias_lr_factor is not None
+    for_bias = {
+        "lr": base_lr * bias_lr_factor if has_bias_lr else None,
+        "weight_decay": weight_decay_bias,
+    }  # type: ignore[operator]
+    by_name = {"bias": for_bias, **(overrides or {})}
+    groups: dict[tuple[bool, str], dict[str, Any]] = {}
+    for path, parameter in model.named_parameters():
+        owner, _, name = path.rpartition(".")
+        is_norm = isinstance(model.get_submodule(owner), _NORM_LAYERS)
+        layers = (
+            {"lr": base_lr, "weight_decay": weight_decay},
+            {"weight_decay": weight_decay_norm if is_norm else None},
+            by_name.get(name, {}),
+        )
+        options = {
+            key: value for layer in layers for key, value in layer.items() if value is not None
+        }
+        if parameter.requires_grad:
+            role = (is_norm, name if name in by_name else "")
+            groups.setdefault(role, {"params": [], **options})["params"].append(parameter)
+    return list(groups.values())
+
+
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
+    solver = cfg.SOLVER
+    groups = get_default_optimizer_params(
+        model,
+        base_lr=solver.BASE_LR,
+        weight_decay=solver.WEIGHT_DECAY,
+        weight_decay_norm=solver.WEIGHT_DECAY_NORM,
+        bias_lr_factor=solver.BIAS_LR_FACTOR,
+        weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
+    )
+    optimizer: Optimizer
+    if solver.OPTIMIZER == "AdamW":
+        optimizer = torch.optim.AdamW(groups, solver.BASE_LR, (solver.MOMENTUM, 0.999), fused=True)
+    else:
+        # Fused SGD fails when a parameter gets its first gradient later than the others.
+        options = {"nesterov": solver.NESTEROV, "foreach": next(model.parameters()).is_cuda}
+        optimizer = torch.optim.SGD(groups, solver.BASE_LR, solver.MOMENTUM, **options)
+    return maybe_add_gradient_clipping(cfg, optimizer)
+
+
+def maybe_add_gradient_clipping(cfg: CfgNode, optimizer: Any) -> Any:
+    """Makes an optimizer, or an optimizer class, clip as SOLVER.CLIP_GRADIENTS says."""
+    options = cfg.SOLVER.CLIP_GRADIENTS
+    if not options.ENABLED:
+        return optimizer
+    if isinstance(optimizer, type):
+        return lambda *args, **kwargs: maybe_add_gradient_clipping(cfg, optimizer(*args, **kwargs))
+
+    def clip(optimizer: Optimizer, *_: Any) -> None:
+        parameters = [
+            p for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        ]
+        if options.CLIP_TYPE == "value":
+            nn.utils.clip_grad_value_(parameters, options.CLIP_VALUE)
+            return
+        for together in [parameters] if options.CLIP_TYPE == "full_model" else parameters:
+            nn.utils.clip_grad_norm_(together, options.CLIP_VALUE, options.NORM_TYPE)
+
+    optimizer.register_step_pre_hook(clip)
+    # A fused optimizer would be handed gradients that are still scaled.
+    optimizer._step_supports_amp_scaling = False
+    return optimizer
