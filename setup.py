@@ -31,7 +31,7 @@ EXTRAS["dev"] = [
     *EXTRAS["all"],
     "build",
     "hypothesis",
-    "import-linter",
+    "import-linter>=2.18",
     "ipykernel",
     "jupyter_client",
     "mlflow-skinny",

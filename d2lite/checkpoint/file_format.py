@@ -15,7 +15,7 @@ from ..utils.file_io import StrPath, atomic_write
 
 FORMAT_VERSION = 1
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
+_PLAIN: tuple[Any, ...] = (type(None), bool, int, float, str, bytes)
 _rebuild_scalar = np.float64(0).__reduce__()[0]
 # Detectron2 writes a score that is a NumPy number into its best checkpoint.
 _NUMPY_SCALARS: list[Any] = [
@@ -31,7 +31,7 @@ class DamagedFile(UserError):
 
 
 def to_plain(value: Any, place: str) -> Any:
-    """`value` in types that load without running code, or an error that names the part that is not."""
+    """`value` in types that load without running code, or an error that names the obstacle."""
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, np.generic):
@@ -43,7 +43,7 @@ def to_plain(value: Any, place: str) -> Any:
         return list(items) if isinstance(value, list) else tuple(items)
     for kind in _PLAIN:
         if isinstance(value, kind):
-            return value if type(value) is kind else kind(value)  # type: ignore[call-arg, call-overload]
+            return value if type(value) is kind else kind(value)
     raise UserError(
         f"{place} is a {type(value).__name__}, which a checkpoint cannot hold.\n"
         "Use tensors, numbers, text, lists and dicts, so that loading it runs no code."

@@ -95,8 +95,8 @@ def _contents(datasets: list[CleanDataset]) -> str:
     for dataset in datasets:
         census = dataset.census
         lines.append(
-            f"{dataset.name}: {count_of(len(dataset.records), 'image')} ({census.empty_images:,} empty), "
-            f"{count_of(census.objects, 'object')} ({census.with_mask:,} with masks, {census.crowds:,} crowds)"
+            f"{dataset.name}: {dataset.describe_size()} ({census.with_mask:,} with masks, "
+            f"{count_of(census.crowds, 'crowd')}, {count_of(census.empty_images, 'empty image')})"
         )
         lines += [f"  {line}" for line in dataset.report.lines() or ["nothing needed cleaning"]]
     return "\n".join(lines)

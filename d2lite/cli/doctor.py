@@ -81,4 +81,5 @@ def _test_all_reduce(device: str) -> str:
         if not torch.equal(values, pattern * workers + sum(range(workers))):
             raise JobFailed(f"all-reduce gave a wrong sum on rank {comm.get_rank()}.")
     megabytes = _VALUES * 4 / 1e6
-    return f"all-reduce on {dist.get_backend()} is correct: {megabytes:.0f} MB at {megabytes / fastest_s:,.0f} MB/s."
+    speed = f"{megabytes:.0f} MB at {megabytes / fastest_s:,.0f} MB/s"
+    return f"all-reduce on {dist.get_backend()} is correct: {speed}."

@@ -207,5 +207,5 @@ def get_cfg() -> CfgNode:
 
 def _section(prefix: str) -> CfgNode:
     node = CfgNode()
-    vars(node)["_prefix"] = prefix
+    object.__setattr__(node, "_prefix", prefix)
     return node

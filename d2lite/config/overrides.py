@@ -14,7 +14,7 @@ _DOTTED_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)+")
 
 def parse_overrides(words: Sequence[Any], known: Collection[str]) -> list[tuple[str, Any]]:
     remaining = [word for word in words if word != "\\"]
-    pairs = []
+    pairs: list[tuple[str, Any]] = []
     while remaining:
         key, equals, value = str(remaining.pop(0)).strip().partition("=")
         if remaining[:1] == ["="]:

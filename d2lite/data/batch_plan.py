@@ -19,7 +19,7 @@ def _even_parts(total: int, parts: int) -> Cut:
 
 
 def cut_batch(batch_size: int, micro_batch_size: int, world_size: int) -> Cut:
-    """As few micro-batches as the size limit (0 for none) allows, but one at least for each rank."""
+    """As few micro-batches as the size limit (0 for none) allows, but at least one a rank."""
     if batch_size < world_size:
         raise UserError(
             f"SOLVER.IMS_PER_BATCH is {batch_size}, too few for {world_size} workers: "

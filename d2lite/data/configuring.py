@@ -68,8 +68,8 @@ def with_training_classes(
         section = "RETINANET" if cfg.MODEL.META_ARCHITECTURE == "RetinaNet" else "ROI_HEADS"
         background = " Background is not counted." if count == len(classes) + 1 else ""
         raise UserError(
-            f"NUM_CLASSES is {count}, but {source} has {len(classes)}: {some_of(classes)}.{background}\n"
-            f"Leave the key out, or add: MODEL.{section}.NUM_CLASSES {len(classes)}"
+            f"NUM_CLASSES is {count}, but {source} has {len(classes)}: {some_of(classes)}."
+            f"{background}\nLeave the key out, or add: MODEL.{section}.NUM_CLASSES {len(classes)}"
         )
     return _with(cfg, classes, count)
 

@@ -50,7 +50,10 @@ ImageSize = tuple[int, ...]  # height, width
 def check_image_size(dataset_dict: DatasetDict, image: np.ndarray) -> None:
     """Raises if the dict records another size, and records the size if it has none."""
     height, width = image.shape[:2]
-    recorded = dataset_dict.setdefault("width", width), dataset_dict.setdefault("height", height)
+    recorded: Any = (
+        dataset_dict.setdefault("width", width),
+        dataset_dict.setdefault("height", height),
+    )
     if recorded != (width, height):
         raise size_mismatch(dataset_dict.get("file_name", "an image"), (width, height), recorded)
 
@@ -129,7 +132,9 @@ def annotations_to_instances(
     )
     has_mask = [each.get("segmentation") is not None for each in annos]
     if any(has_mask):
-        masks = [each["segmentation"] if has else [] for each, has in zip(annos, has_mask)]
+        masks: list[Any] = [
+            each["segmentation"] if has else [] for each, has in zip(annos, has_mask)
+        ]
         if mask_format == "polygon" and all(isinstance(mask, list) for mask in masks):
             instances.gt_masks = PolygonMasks(masks)
         else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..utils.catalog import DatasetCatalog, DatasetDict, Metadata, MetadataCatalog
-from ..utils.errors import UserError
+from ..utils.errors import UserError, count_of
 from ..utils.logger import log_first_n
 from .classes import ids_in_order, match_classes, placeholders
 from .cleaning import Cleaner, Report
@@ -61,6 +61,10 @@ class CleanDataset:
     is_from_files: bool
     has_class_names: bool = True
 
+    def describe_size(self) -> str:
+        images = count_of(len(self.records), "image")
+        return f"{images}, {count_of(self.census.objects, 'object')}"
+
 
 _cache: dict[tuple[str, ReadOptions], CleanDataset] | None = None
 
@@ -107,8 +111,8 @@ def stated_classes(name: str) -> tuple[str, ...]:
 
 def without_placeholders(dataset: CleanDataset) -> tuple[str, ...]:
     for index in dataset.placeholders:
-        message = f"{dataset.name}: dropped {dataset.classes[index]!r}, an unused parent or background category."
-        log_first_n(logging.INFO, message, key="message")
+        message = f"dropped {dataset.classes[index]!r}, an unused parent or background category."
+        log_first_n(logging.INFO, f"{dataset.name}: {message}", key="message")
     return tuple(name for i, name in enumerate(dataset.classes) if i not in dataset.placeholders)
 
 

@@ -123,10 +123,9 @@ class FileSource:
             raise UserError(f"{self.path} has several splits. Name one of: {choices}")
         # With a training set and a test set but no other, the test set is what is scored.
         split = "test" if self.split == "val" and set(parts) == {"train", "test"} else self.split
-        if len(parts) > 1 and split not in parts or (split == "test" and split not in parts):
-            raise UserError(
-                f"{self.path} has no {split} split. It has: {some_of(filter(None, parts)) or 'none'}."
-            )
+        if (len(parts) > 1 and split not in parts) or (split == "test" and split not in parts):
+            present = some_of(filter(None, parts)) or "none"
+            raise UserError(f"{self.path} has no {split} split. It has: {present}.")
         reader, location = parts[split] if split in parts else next(iter(parts.values()))
         raw = reader.read(location, self.image_root)
         return (

@@ -99,7 +99,7 @@ class TrainLoader:
         results = fetch_in_workers(_Fetcher(self.dataset), tasks, self._num_workers)
         while True:
             with progress.phase(progress.LOADING, has_deadline=True):
-                samples, corrupt = next(results, (None, None))
+                samples, corrupt = next(results, (None, []))
             if samples is None:
                 return
             self._note_corrupt(corrupt)
@@ -168,7 +168,7 @@ class _Fetcher:
             seed = derive_seed(seed, "replacement")
             image = seed % len(self._dataset)
         raise UserError(
-            f"{_MOST_REPLACEMENTS} training images in a row were unreadable, or were mapped to None."
+            f"{_MOST_REPLACEMENTS} training images in a row were unreadable or mapped to None."
             + "".join(f"\n  {problem}" for problem in sorted(set(corrupt))[:5])
         )
 

@@ -34,7 +34,8 @@ class Verdict:
 
 def verdict_on(reports: Sequence[Report], kind: str, text: str, exit_status: int = 1) -> Verdict:
     stacks = (
-        f"=== rank {r.rank} on {r.host}: {r.progress.phase} ===\n{r.stack or 'No stack could be had.'}\n"
+        f"=== rank {r.rank} on {r.host}: {r.progress.phase} ===\n"
+        f"{r.stack or 'No stack could be had.'}\n"
         for r in reports
     )
     return Verdict(

@@ -19,10 +19,10 @@ from ..utils.errors import UserError
 from . import output_lock, resources
 from .commands import Command
 from .console import say
-from .refusal import refusing_once
 from .meeting import Meeting, meet
 from .plan import Plan, Request, make_plan
 from .rank import Seat, run_rank
+from .refusal import refusing_once
 from .roster import Card
 from .settings import Limits
 from .shipping import Shipment, check_call
@@ -151,5 +151,6 @@ def _remark(plan: Plan, seat: Seat) -> None:
     if plan.members == 1 and nodes != "1":
         command = Command(sys.argv).python(f"--num-gpus {plan.workers}")
         say(
-            f"this run uses one of the job's {nodes} nodes. For all: srun --ntasks-per-node=1 {command}"
+            f"this run uses one of the job's {nodes} nodes. To use them all:\n"
+            f"  srun --ntasks-per-node=1 {command}"
         )

@@ -190,8 +190,9 @@ class _Lead(_Side):
             own = network.own_addresses()
             raise UserError(
                 f"this is machine 0, but {self.plan.host} in --dist-url is not this machine.\n"
-                f"Its addresses are: {', '.join(own) or 'none but loopback'}. Give every machine one, "
-                f"as in --dist-url tcp://{[*own, LOOPBACK][0]}:{self.plan.port}"
+                f"Its addresses are: {', '.join(own) or 'none but loopback'}.\n"
+                "Give every machine one of them, as in "
+                f"--dist-url tcp://{[*own, LOOPBACK][0]}:{self.plan.port}"
             )
 
     def _serve(self, listener: socket.socket, timeout_s: float) -> None:
@@ -249,8 +250,9 @@ class _Lead(_Side):
         flags = f"--num-gpus {plan.workers}" if plan.workers > 1 else ""
         return (
             f"{text}\nStart each with its own RANK, and LOCAL_RANK for its GPU:\n"
-            f"  RANK={missing[0]} LOCAL_RANK={0 if flags else missing[0]} WORLD_SIZE={plan.members} "
-            f"MASTER_ADDR={plan.host} MASTER_PORT={plan.port} {self.command.python(flags)}\n"
+            f"  RANK={missing[0]} LOCAL_RANK={0 if flags else missing[0]} "
+            f"WORLD_SIZE={plan.members} MASTER_ADDR={plan.host} MASTER_PORT={plan.port} "
+            f"{self.command.python(flags)}\n"
             "or unset those variables, and have d2lite start them all:\n"
             f"  {self.command.python(f'--num-gpus {plan.members * plan.workers}')}"
         )
@@ -304,7 +306,7 @@ class _Guest(_Side):
 
     def _unreachable(self, problem: str) -> str:
         noun = self.plan.noun
-        advice = f"Check that {noun} 0 is started, that this is its address, and that no firewall is between."
+        advice = f"Check that {noun} 0 is started, has this address, and is behind no firewall."
         if network.is_loopback(self.plan.host) and noun == "machine":
             advice += f"\n{self.plan.host} always means this machine, not another."
         return f"waiting for {noun} 0 at {self.address}: {problem}.\n{advice}"

@@ -68,7 +68,8 @@ class Plan:
         own = f"{count_of(self.workers, 'worker')} from this process"
         if self.members == 1:
             return own
-        return f"{own}, as {self.noun} {self.member} of {self.members}; meet at {self.host}:{self.port}"
+        place = f"{self.noun} {self.member} of {self.members}"
+        return f"{own}, as {place}; meet at {self.host}:{self.port}"
 
 
 def make_plan(request: Request) -> Plan:

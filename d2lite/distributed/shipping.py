@@ -65,7 +65,7 @@ class Shipment:
 
     def __init__(self, main_func: Callable[..., Any], args: Sequence[Any], workers: int) -> None:
         self._by_name = _importable_names()
-        entries = [(registry.restore_entry, entry) for entry in registry.user_entries()]
+        entries: list[Any] = [(registry.restore_entry, entry) for entry in registry.user_entries()]
         entries += [(_restore_dataset, item) for item in DatasetCatalog.items()]
         entries += [(_restore_metadata, (n, m.as_dict())) for n, m in MetadataCatalog.items()]
         try:

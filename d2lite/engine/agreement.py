@@ -62,7 +62,7 @@ def compare_hook_lists(names: Sequence[str]) -> set[str]:
             raise UserError(
                 "the ranks run their hooks in different orders, which would deadlock.\n"
                 f"  rank 0: {', '.join(lists[0])}\n  rank {rank}: {', '.join(theirs)}\n"
-                "Build the same list on every rank, with no `if comm.is_main_process():` around a hook."
+                "Build the same list on every rank, outside any `if comm.is_main_process():`."
             )
     if lopsided:
         logger.warning(

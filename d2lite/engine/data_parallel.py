@@ -1,6 +1,8 @@
 """Wraps a model so that its gradients are summed over the ranks."""
 
 import inspect
+import os
+import warnings
 from typing import Any
 
 import torch
@@ -32,10 +34,26 @@ def create_ddp_model(
         "gradient_as_bucket_view": True,
     }
     with progress.collective("sharing the initial weights"):
+        _silence_false_alarms()
         wrapped = DistributedDataParallel(model, **{**options, **kwargs})
     reduce = default_hooks.fp16_compress_hook if fp16_compression else default_hooks.allreduce_hook
     wrapped.register_comm_hook(reduce, _reduce_on_the_record)
     return wrapped
+
+
+def _silence_false_alarms() -> None:
+    """Two warnings of DDP's that every run would show, and that no user could act on."""
+    # The strides of a 1x1 kernel's unit axes mean nothing.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    # "find_unused_parameters found none" comes from C++, once a process. This spends it.
+    options = {"process_group": comm.groups().objects, "find_unused_parameters": True}
+    decoy = DistributedDataParallel(nn.PReLU(), **options)
+    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+        try:
+            os.dup2(nowhere.fileno(), 2)
+            decoy(torch.zeros(1))
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _reduce_on_the_record(

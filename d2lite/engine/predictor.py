@@ -50,7 +50,7 @@ class DefaultPredictor:
 
     @torch.no_grad()
     def __call__(self, original_image: np.ndarray | StrPath) -> dict[str, Any]:
-        """{"instances": detections} for a file, or for an (H, W, 3) array in BGR, as OpenCV's are."""
+        """{"instances": detections} for a file, or an (H, W, 3) array in BGR, like OpenCV's."""
         image = self._in_input_format(original_image)
         resized = self.aug.get_transform(image).apply_image(image)
         pixels = torch.from_numpy(np.array(resized.transpose(2, 0, 1), order="C"))
@@ -62,7 +62,8 @@ class DefaultPredictor:
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             hint = " cv2.imread gives None for a file that it cannot read." if image is None else ""
             raise UserError(
-                f"the predictor takes a path or an (H, W, 3) array, not {type(image).__name__}.{hint}"
+                f"the predictor takes a path or an (H, W, 3) array, "
+                f"not {type(image).__name__}.{hint}"
             )
         image = np.atleast_3d(image)
         if self.input_format == "L":

@@ -18,7 +18,7 @@ from ..evaluation.testing import flatten_results_dict
 from ..layers import NaiveSyncBatchNorm
 from ..solver.lr_scheduler import StepSchedule
 from ..utils import comm
-from ..utils.errors import UserError, count_of, suggest
+from ..utils.errors import UserError, suggest
 from .agreement import check_same_everywhere
 from .hooks import EvalHook, LossEvalHook
 from .hooks.scores import ScoreWatcher
@@ -39,7 +39,7 @@ def check_datasets(cfg: CfgNode) -> list[CleanDataset]:
         is_train = position < len(cfg.DATASETS.TRAIN)
         check_labels(cfg, dataset, is_train)
         label = f"TRAIN[{position}]" if is_train else f"TEST[{position - len(cfg.DATASETS.TRAIN)}]"
-        sizes = f"{count_of(len(dataset.records), 'image')}, {count_of(dataset.census.objects, 'object')}"
+        sizes = dataset.describe_size()
         facts[f"DATASETS.{label}"] = f"{sizes}, checksum {dataset.census.fingerprint}"
     check_same_everywhere("datasets", {"classes": cfg.MODEL.CLASS_NAMES, **facts})
     return datasets
@@ -63,16 +63,18 @@ def check_setup(trainer: "DefaultTrainer") -> None:
         and needs_equal_shares(trainer.model)
     ):
         raise UserError(
-            f"SyncBN needs as many micro-batches on each worker, but {len(loader.cut)} are shared by {workers}.\n"
+            f"SyncBN needs as many micro-batches on each worker, "
+            f"but {len(loader.cut)} are shared by {workers}.\n"
             "Change SOLVER.MICRO_BATCH_SIZE or SOLVER.IMS_PER_BATCH, or use GN or FrozenBN."
         )
     if not (isinstance(loader, TrainLoader) and loader.is_planned):
         logger.warning(
-            "With a loader or sampler of your own, a resumed run does not see the same images in the same order."
+            "With a loader or sampler of your own, a resumed run sees the images in another order."
         )
     if not isinstance(trainer.scheduler, StepSchedule):
         logger.warning(
-            "With a scheduler of your own, a resumed run restores its state, and ignores a changed BASE_LR or STEPS."
+            "With a scheduler of your own, a resumed run restores its state, "
+            "and ignores a changed BASE_LR or STEPS."
         )
     to_plain(trainer.state_dict()["hooks"], "the state of hook ")
 
@@ -101,5 +103,6 @@ def rehearse_evaluation(trainer: "DefaultTrainer", test: Any) -> None:
         ):
             raise UserError(
                 f"{type(watcher).__name__} watches {watcher.metric!r}, which no evaluation gives. "
-                f"{hint or 'Set DATASETS.TEST.'}\nSet TEST.METRIC. For validation_loss, also set TEST.LOSS_PERIOD."
+                f"{hint or 'Set DATASETS.TEST.'}\n"
+                "Set TEST.METRIC. For validation_loss, also set TEST.LOSS_PERIOD."
             )

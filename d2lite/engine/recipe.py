@@ -108,5 +108,6 @@ def _fit_recipe_to_data(cfg: CfgNode, opts: list[str]) -> None:
     say_once(
         f"chose {default_recipe()} for {count_of(images, 'training image')}: "
         f"{count_of(steps, 'step')} of {solver.IMS_PER_BATCH} images, masks "
-        f"{'on' if cfg.MODEL.MASK_ON else 'off'} ({census.with_mask:,} of {census.objects:,} objects have one)."
+        f"{'on' if cfg.MODEL.MASK_ON else 'off'} "
+        f"({census.with_mask:,} of {census.objects:,} objects have one)."
     )

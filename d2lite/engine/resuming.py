@@ -48,7 +48,8 @@ def next_step_of_foreign(checkpoint: Weights) -> int:
             f"Leave out --resume, and add: MODEL.WEIGHTS {checkpoint.source}"
         )
     logger.warning(
-        "%s is not from d2lite's trainer: the weights and the step go on, but momentum and the order of images start afresh.",
+        "%s is not from d2lite's trainer: the weights and the step go on, "
+        "but momentum and the order of images start afresh.",
         checkpoint.source,
     )
     return checkpoint.extras["iteration"] + 1

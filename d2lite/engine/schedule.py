@@ -30,7 +30,7 @@ def changed(cfg: CfgNode, values: dict[str, Any]) -> CfgNode:
 
 
 def scaled_to_workers(cfg: CfgNode, workers: int) -> CfgNode:
-    """Keeps each worker's batch: the batch and the rate grow with the workers, and lengths shrink."""
+    """Keeps each worker's batch: the batch and the rate grow with the workers; lengths shrink."""
     reference = cfg.SOLVER.REFERENCE_WORLD_SIZE
     if reference in (0, workers):
         return cfg

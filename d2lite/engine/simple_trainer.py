@@ -135,7 +135,8 @@ class SimpleTrainer(TrainerBase):
             )
         total = sum(named.values())
         self._loss_monitor.note(self.iter, named, samples)
-        self.storage.put_scalars(**{**named, f"{prefix}total_loss": total})
+        for name, value in {**named, f"{prefix}total_loss": total}.items():
+            self.storage.put_scalar(name, value)
         return total
 
     def _write_metrics(self, loss_dict: Losses, data_time: float, prefix: str = "") -> None:
@@ -146,7 +147,8 @@ class SimpleTrainer(TrainerBase):
     @staticmethod
     def write_metrics(loss_dict: Losses, data_time: float, prefix: str = "") -> None:
         totals = {f"{prefix}total_loss": sum(loss_dict.values()), "data_time": data_time}
-        get_event_storage().put_scalars(**loss_dict, **totals)
+        for name, value in {**loss_dict, **totals}.items():
+            get_event_storage().put_scalar(name, value)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -177,7 +179,7 @@ class SimpleTrainer(TrainerBase):
         if layouts[0] != layouts[1]:
             raise UserError(
                 "the checkpoint's optimizer is of another kind, or trained other layers.\n"
-                "To start a new run from its weights, give it as MODEL.WEIGHTS and leave out --resume."
+                "To start a new run from it, give it as MODEL.WEIGHTS and leave out --resume."
             )
         self.optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
 

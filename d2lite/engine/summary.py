@@ -32,11 +32,10 @@ def log_summary(trainer: "DefaultTrainer") -> None:
         else type(trainer.scheduler).__name__
     )
     precision = solver.AMP.DTYPE if solver.AMP.ENABLED else "float32"
+    model = f"{cfg.MODEL.META_ARCHITECTURE} for {', '.join(outputs)}"
+    length = count_of(trainer.max_iter, "step") + epochs
     rows = [
-        (
-            "model",
-            f"{cfg.MODEL.META_ARCHITECTURE} for {', '.join(outputs)}; {trained / 1e6:.1f} M parameters to train",
-        ),
+        ("model", f"{model}; {trained / 1e6:.1f} M parameters to train"),
         ("weights", trainer.weights_source or "none: from scratch"),
         *(
             ("train" if i < len(cfg.DATASETS.TRAIN) else "test", line)
@@ -45,10 +44,7 @@ def log_summary(trainer: "DefaultTrainer") -> None:
         ("classes", f"{len(cfg.MODEL.CLASS_NAMES)}: {some_of(cfg.MODEL.CLASS_NAMES, 8)}"),
         ("workers", f"{comm.get_world_size()} on {cfg.MODEL.DEVICE}, in {precision}"),
         ("batch", _describe_batch(trainer)),
-        (
-            "schedule",
-            f"{count_of(trainer.max_iter, 'step')}{epochs}; {type(trainer.optimizer).__name__}, {rate}",
-        ),
+        ("schedule", f"{length}; {type(trainer.optimizer).__name__}, {rate}"),
         ("output", f"{cfg.OUTPUT_DIR}; seed {trainer.seed}"),
     ]
     start = f"Resuming at step {trainer.start_iter}" if trainer.start_iter else "Training"

@@ -33,7 +33,7 @@ from ..modeling.pixel_format import warn_if_unlike
 from ..solver import build_lr_scheduler, build_optimizer
 from ..utils import comm, progress
 from ..utils.env import seed_all_rng
-from ..utils.errors import UserError, count_of
+from ..utils.errors import UserError
 from ..utils.event_writers import EventWriter, rewind_metrics
 from ..utils.logger import ensure_logger
 from . import hooks, preflight, resuming
@@ -80,10 +80,7 @@ class DefaultTrainer(SimpleTrainer):
         source = cfg.MODEL.WEIGHTS
         cfg = with_training_classes(cfg, lambda: resuming.class_count_of(source))
         datasets = preflight.check_datasets(cfg)
-        self.dataset_lines = [
-            f"{each.name}: {count_of(len(each.records), 'image')}, {count_of(each.census.objects, 'object')}"
-            for each in datasets
-        ]
+        self.dataset_lines = [f"{each.name}: {each.describe_size()}" for each in datasets]
         self._category_ids = datasets[0].category_ids if cfg.DATASETS.TRAIN else ()
         return cfg if cfg.SEED >= 0 else changed(cfg, {"SEED": comm.shared_random_seed()})
 
@@ -142,10 +139,10 @@ class DefaultTrainer(SimpleTrainer):
         claim_output_dir(self.cfg)
         preflight.check_setup(self)
         if self.cfg.TEST.DRY_RUN:
+            # Not a subclass's own `test`, which may save or upload its results.
+            plain_test = vars(DefaultTrainer)["test"].__get__(None, type(self))
             with reading_once():
-                preflight.rehearse_evaluation(
-                    self, DefaultTrainer.test.__func__.__get__(type(self))
-                )  # type: ignore[attr-defined]
+                preflight.rehearse_evaluation(self, plain_test)
         if comm.is_main_process():
             self._prepare_output_dir(Path(self.cfg.OUTPUT_DIR))
         log_summary(self)
@@ -166,7 +163,7 @@ class DefaultTrainer(SimpleTrainer):
         loader = self.data_loader
         largest = max(loader.cut) if isinstance(loader, TrainLoader) else 1
         if largest == 1:
-            return "Lower INPUT.MIN_SIZE_TRAIN and INPUT.MAX_SIZE_TRAIN, or add: SOLVER.AMP.ENABLED true"
+            return "Lower INPUT.MIN_SIZE_TRAIN and MAX_SIZE_TRAIN, or add: SOLVER.AMP.ENABLED true"
         return f"For the same batch in less memory, add: SOLVER.MICRO_BATCH_SIZE {largest // 2}"
 
     def _run_step(self) -> None:
@@ -176,13 +173,14 @@ class DefaultTrainer(SimpleTrainer):
             isinstance(batch, StepBatch) and batch.was_cut
         ):
             raise UserError(
-                "SOLVER.MICRO_BATCH_SIZE is set, but your run_step or loader passes the batch whole.\n"
-                "Loop over `next(self._data_loader_iter).micro_batches()`, or add: SOLVER.MICRO_BATCH_SIZE 0"
+                "SOLVER.MICRO_BATCH_SIZE is set, but your run_step or loader ignores it.\n"
+                "Loop over `next(self._data_loader_iter).micro_batches()`, "
+                "or add: SOLVER.MICRO_BATCH_SIZE 0"
             )
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
-        """Gives the model, for the block, the weights that a checkpoint would hold. A collective."""
+        """In this block the model has the weights that a checkpoint would hold. A collective."""
         with ExitStack() as stack:
             for hook in self._hooks:
                 if isinstance(hook, hooks.EMAHook):

@@ -47,7 +47,7 @@ def instances_to_coco_json(instances: Instances, img_id: Any) -> list[Detection]
             masks.to_rles() if is_pending else [encode_rle(np.asarray(m)) for m in masks]
         )
     if instances.has("pred_keypoints"):
-        points = instances.pred_keypoints.numpy() - np.float32(KEYPOINT_SHIFT)
+        points = instances.pred_keypoints.numpy() - np.array(KEYPOINT_SHIFT, np.float32)
         columns["keypoints"] = [each.ravel().tolist() for each in points]
     return [{"image_id": img_id, **dict(zip(columns, row))} for row in zip(*columns.values())]
 
@@ -77,7 +77,8 @@ class COCOEvaluator(DatasetEvaluator):
         allow_cached_coco: bool = True,
     ) -> None:
         if isinstance(tasks, CfgNode):  # as older scripts call it
-            tasks, kpt_oks_sigmas = None, kpt_oks_sigmas or tasks.TEST.KEYPOINT_OKS_SIGMAS
+            kpt_oks_sigmas = kpt_oks_sigmas or tasks.TEST.KEYPOINT_OKS_SIGMAS
+            tasks = None
         self._tasks = [tasks] if isinstance(tasks, str) else list(tasks or ())
         for task in set(self._tasks) - set(_FIELD_OF_TASK):
             raise UnknownName.among("task", task, _FIELD_OF_TASK)
@@ -165,7 +166,8 @@ class COCOEvaluator(DatasetEvaluator):
             highest = max((each["category_id"] for each in detections), default=0)
             if highest >= len(dataset.classes) and dataset.has_class_names:
                 raise UserError(
-                    f"the model predicts class {highest}, but {dataset.name} has {len(dataset.classes)} classes.\n"
+                    f"the model predicts class {highest}, "
+                    f"but {dataset.name} has {len(dataset.classes)} classes.\n"
                     "List the model's classes, in order, in MODEL.CLASS_NAMES."
                 )
 
@@ -188,7 +190,7 @@ class COCOEvaluator(DatasetEvaluator):
 
 
 def _log_classes(dataset: CleanDataset, results: dict[str, dict[str, float]]) -> None:
-    rows = [
+    rows: list[list[Any]] = [
         [
             name,
             dataset.census.objects_by_class[index],

@@ -45,7 +45,8 @@ def score(
 
 
 def _as_coco(task: str, images: Images, class_count: int) -> tuple[dict[str, Any], list[Detection]]:
-    sizes, objects, detections, key = [], [], [], _KEY_OF_TASK[task]
+    objects: list[dict[str, Any]] = []
+    sizes, detections, key = [], [], _KEY_OF_TASK[task]
     for image_id, (record, found) in enumerate(images, 1):
         sizes.append({"id": image_id, "width": record["width"], "height": record["height"]})
         for each in record.get("annotations") or ():
@@ -119,7 +120,7 @@ def _precision(
             labels = COCO()
             labels.dataset = truth
             labels.createIndex()
-        scorer = COCOeval(labels, labels.loadRes(detections), task)
+        scorer: Any = COCOeval(labels, labels.loadRes(detections), task)
         for name, value in settings.items():
             setattr(scorer.params, name, value)
         scorer.evaluate()

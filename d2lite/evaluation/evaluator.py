@@ -3,6 +3,7 @@
 import itertools
 import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
@@ -14,10 +15,14 @@ from tqdm import tqdm
 from ..checkpoint.fitting import check_ready_for_inference, unwrapped
 from ..utils import interrupts, progress
 from ..utils.errors import UserError
-from ..utils.logger import log_every_n_seconds, shows_progress_bars
+from ..utils.logger import shows_progress_bars
 from .dry_run import is_dry_run
 
 __all__ = ["DatasetEvaluator", "DatasetEvaluators", "inference_context", "inference_on_dataset"]
+
+logger = logging.getLogger(__name__)
+
+_LOG_PERIOD_S = 30
 
 
 class DatasetEvaluator:
@@ -75,14 +80,16 @@ def each_batch(loader: Iterable[Any], activity: str) -> Iterator[Any]:
     """The loader's batches, with progress shown, a deadline on each, and a stop on a signal."""
     total = len(loader) if isinstance(loader, Sized) else None
     has_bar = shows_progress_bars() and not is_dry_run()
+    logged_at = time.monotonic()
     batches = itertools.islice(loader, 1 if is_dry_run() else None)
     with tqdm(batches, activity, total, leave=False, file=sys.stdout, disable=not has_bar) as bar:
         for index, batch in enumerate(bar):
             interrupts.stop_if_requested()
             with progress.phase(activity, has_deadline=index > 0):  # the first may compile
                 yield batch
-            if index >= 10 and not has_bar:
-                log_every_n_seconds(logging.INFO, f"{activity}: batch {index + 1} of {total}", 30)
+            if not has_bar and time.monotonic() - logged_at > _LOG_PERIOD_S:
+                logged_at = time.monotonic()
+                logger.info("%s: batch %d of %s", activity, index + 1, total)
 
 
 def inference_on_dataset(model: Any, data_loader: Iterable[Any], evaluator: Any) -> dict[str, Any]:

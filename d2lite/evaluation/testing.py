@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 def flatten_results_dict(results: Mapping[str, Any]) -> dict[str, Any]:
     """{"bbox": {"AP": 40}} becomes {"bbox/AP": 40}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in results.items():
         inner = flatten_results_dict(value) if isinstance(value, Mapping) else None
         flat |= {name: value} if inner is None else {f"{name}/{key}": v for key, v in inner.items()}

@@ -19,7 +19,7 @@ Curve = Callable[[float], float]
 
 
 class WarmupParamScheduler:
-    """`scheduler`, but rising to meet it from `warmup_factor` of its start, over `warmup_length`."""
+    """`scheduler`, after rising to it from `warmup_factor` of its start over `warmup_length`."""
 
     def __init__(
         self,

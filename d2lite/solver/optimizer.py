@@ -27,11 +27,8 @@ def get_default_optimizer_params(
     Groups follow the parameters' roles and not the options' values, so a run can be resumed with
     other values.
     """
-    has_bias_lr = base_lr is not None and bias_lr_factor is not None
-    for_bias = {
-        "lr": base_lr * bias_lr_factor if has_bias_lr else None,
-        "weight_decay": weight_decay_bias,
-    }  # type: ignore[operator]
+    bias_lr = None if base_lr is None or bias_lr_factor is None else base_lr * bias_lr_factor
+    for_bias = {"lr": bias_lr, "weight_decay": weight_decay_bias}
     by_name = {"bias": for_bias, **(overrides or {})}
     groups: dict[tuple[bool, str], dict[str, Any]] = {}
     for path, parameter in model.named_parameters():

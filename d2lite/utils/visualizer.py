@@ -59,7 +59,7 @@ def _to_array(values: Any) -> np.ndarray:
 
 
 class Visualizer:
-    """`img_rgb` is (H, W, 3). `metadata` gives class names. Each `draw_` method adds to `output`."""
+    """`img_rgb` is (H, W, 3). `metadata` has class names. `draw_` methods add to `output`."""
 
     def __init__(
         self,

@@ -136,7 +136,7 @@ class ImageFinder:
 
 
 def number_classes(records: Iterable[DatasetDict]) -> list[str]:
-    """Replaces each object's "category" name by an index into the sorted names, and returns them."""
+    """Replaces each object's "category" name by an index into the sorted names, returned."""
     objects = [each for record in records for each in record["annotations"]]
     names = sorted({each["category"] for each in objects})
     indices = {name: index for index, name in enumerate(names)}

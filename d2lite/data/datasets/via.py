@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ...utils.errors import UserError, some_of
 from ..cleaning import BadValue, Report, to_numbers
 from ..sources import DATASET_READER_REGISTRY, WHOLE, DatasetReader, RawDataset, split_named_in
 from .files import (
@@ -16,7 +17,6 @@ from .files import (
     read_json,
     reading,
 )
-from ...utils.errors import UserError, some_of
 
 _CLASS_ATTRIBUTES = ("class", "label", "category", "name", "type", "object")
 _NAMELESS = "object"
@@ -95,9 +95,8 @@ def _object(region: dict[str, Any], attribute: str | None) -> dict[str, Any] | N
     elif kind == "circle":
         fields = polygon_fields(ellipse(*numbers("cx", "cy", "r", "r")))
     elif kind == "ellipse":
-        fields = polygon_fields(
-            ellipse(*numbers("cx", "cy", "rx", "ry"), float(shape.get("theta", 0)))
-        )  # type: ignore[call-arg]
+        x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
+        fields = polygon_fields(ellipse(x, y, rx, ry, tilt=float(shape.get("theta", 0))))
     else:
         raise BadValue(f"a region has the shape {kind!r}, which d2lite does not know")
     return {"category": _class_name(region, attribute), **fields}

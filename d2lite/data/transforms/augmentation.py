@@ -55,7 +55,8 @@ class Augmentation:
 
     def _rand_range(self, low: float = 1.0, high: float | None = None, size: Any = None) -> Any:
         """Uniform from `low` to `high`, or from 0 to `low`."""
-        return np.random.uniform(*((0, low) if high is None else (low, high)), size)
+        low, high = (0, low) if high is None else (low, high)
+        return np.random.uniform(low, high, size)
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "input_args")

@@ -85,7 +85,7 @@ class _AffineTransform(_Resampling):
         method, fill = (self.interp, self.fill) if interp is None else (interp, 0)
 
         def warp(image: Image.Image) -> Image.Image:
-            color = (fill,) * 3 if image.mode == "RGB" and np.isscalar(fill) else fill
+            color: Any = (fill,) * 3 if image.mode == "RGB" and np.isscalar(fill) else fill
             return image.transform(
                 self.size, Image.Transform.AFFINE, backwards, method, fillcolor=color
             )

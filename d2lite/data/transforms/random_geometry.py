@@ -172,14 +172,14 @@ class FixedSizeCrop(Augmentation):
 
 
 class RandomExtent(Augmentation):
-    """Cuts out a window of a drawn scale, shifted by up to half of `shift_range` (x, y) each way."""
+    """Cuts out a window of a drawn scale, shifted by up to half of `shift_range` (x, y)."""
 
     def __init__(self, scale_range: Sequence[float], shift_range: Sequence[float]) -> None:
         self.scale_range, self.shift_range = scale_range, shift_range
 
     def get_transform(self, image: np.ndarray) -> Transform:
         full = np.array(image.shape[1::-1])
-        size = full * np.random.uniform(*self.scale_range)
+        size = full * np.random.uniform(self.scale_range[0], self.scale_range[1])
         centre = full * (0.5 + np.random.uniform(-0.5, 0.5, 2) * self.shift_range)
         output_size = (max(int(size[1]), 1), max(int(size[0]), 1))
         return ExtentTransform((*(centre - size / 2), *(centre + size / 2)), output_size)

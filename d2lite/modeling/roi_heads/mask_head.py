@@ -107,7 +107,9 @@ class MaskRCNNConvUpsampleHead(BaseMaskRCNNHead):
         super().__init__(**kwargs)
         *widths, top_width = input_shape.channels, *conv_dims
         for number in range(1, len(widths)):
-            layer = conv_layers.conv_norm(*widths[number - 1 : number + 1], 3, conv_norm, relu=True)
+            layer = conv_layers.conv_norm(
+                widths[number - 1], widths[number], 3, conv_norm, relu=True
+            )
             self.add_module(f"mask_fcn{number}", layer)
         self.deconv = init.msra(nn.ConvTranspose2d(widths[-1], top_width, 2, stride=2))
         self.deconv_relu = nn.ReLU(inplace=True)

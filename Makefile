@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-cluster test-gpu lint generated
+
+demo: .venv/.installed
+	$(BIN)/d2lite demo
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest
+
+# Needs root, iproute2, munge and SLURM. It makes its own network namespaces and its own cluster.
+test-cluster: .venv/.installed-dev
+	$(BIN)/python -m pytest -m cluster
+
+# All that has to be seen on a GPU: its tests, the demo, and the benchmark beside torchvision.
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'PyTorch sees no GPU.')"
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/d2lite demo
+	$(BIN)/python tools/benchmark_gpu.py
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The files that are made from the code. A test fails when one is out of date.
+generated: .venv/.installed-dev
+	$(BIN)/python tools/document_config.py > docs/config.md
+	$(BIN)/python -m tests.public_api
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[plots]'
+	touch $@
+
+.venv/.installed-dev: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[dev]'
+	touch $@ .venv/.installed
