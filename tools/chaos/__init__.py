@@ -1,0 +1,1 @@
+"""Injects faults into real training jobs. The tests use its parts too."""

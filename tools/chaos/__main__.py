@@ -1,0 +1,128 @@
+"""Strikes a 3-worker job with seeded faults, resumes it after each, and counts what went wrong.
+
+python -m tools.chaos --faults 100
+"""
+
+import argparse
+import json
+import random
+import re
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import astuple
+from pathlib import Path
+
+import torch
+
+from d2lite.data.shapes import draw_shapes
+from tools.chaos.faults import ACTIONS, CRASHES, PLACES, STALLS, Fault
+from tools.chaos.jobs import Job
+
+WORKERS, STEPS, FAULTS_PER_RUN, STALL_TIMEOUT_S = 3, 120, 10, 5
+SETTINGS = f"""
+SOLVER.MAX_ITER {STEPS} SOLVER.IMS_PER_BATCH 6 SOLVER.CHECKPOINT_PERIOD 3 SOLVER.EMA.ENABLED true
+SOLVER.CHECKPOINTS_TO_KEEP 2 TEST.EVAL_PERIOD 4 TEST.DRY_RUN false DATALOADER.NUM_WORKERS 1
+""".split()  # noqa: SIM905
+COUNTS = (
+    "silent hangs",
+    "wrong culprits",
+    "leftover processes",
+    "unreadable checkpoints",
+    "final weights that differ",
+)
+
+
+def draw_fault(generator: random.Random, saved_step: int) -> Fault:
+    kind = generator.choice(list(ACTIONS))
+    place = generator.choice(PLACES if kind in CRASHES or kind in STALLS else ("hook",))
+    if kind == "NaN" or (kind == "loop" and place not in ("mapper", "backward")):
+        place = "forward"  # outside a step, using the CPU counts as working
+    rank = 0 if place == "save" else generator.randrange(WORKERS)
+    is_timed = kind.startswith("SIG") and place == "hook"
+    step = saved_step + generator.randint(1, 5)
+    return Fault(kind, place, rank, step, is_timed * round(generator.uniform(0.001, 0.15), 3))
+
+
+def expected_report(fault: Fault) -> str:
+    if fault.kind in CRASHES:
+        return rf"d2lite: rank {fault.rank} on "
+    if fault.kind in STALLS:
+        return rf"d2lite: no progress for .* waiting for rank {fault.rank}\."
+    return {
+        "lone collective": rf"\n +{fault.rank} +all_gather +chaos/faults.py:\d+ in lone_collective",
+        "NaN": rf"diverged at step {fault.step} on rank {fault.rank}: loss_mask is nan",
+        "SIGTERM": r"stopped by SIGTERM\. To continue from step",
+        "SIGKILL of the launcher": "injecting",
+    }[fault.kind]
+
+
+def start(data: Path, output: Path, fault: Fault | None = None) -> Job:
+    flags = ["--num-gpus", WORKERS, "--stall-timeout", STALL_TIMEOUT_S, "--data", data, "--resume"]
+    flags += ["--fault", json.dumps(astuple(fault))] if fault else []
+    command = [sys.executable, "-m", "tools.chaos.faulty_job", *flags, *SETTINGS]
+    return Job([*command, "OUTPUT_DIR", output], {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def finish(data: Path, output: Path) -> dict[str, torch.Tensor]:
+    """Trains to the end, and returns the weights with their average."""
+    with start(data, output) as job:
+        if job.wait(600):
+            sys.exit(f"A run with no fault failed:\n{job.output}")
+    saved = torch.load(output / "model_final.pth", weights_only=True)
+    parts = ("model", "training_model")
+    return {f"{part}.{name}": value for part in parts for name, value in saved[part].items()}
+
+
+def read_checkpoints(output: Path) -> tuple[int, int]:
+    """The step that the run would resume at, and how many files do not load."""
+    steps, unreadable = [0], 0
+    for path in output.glob("*.pth"):
+        try:
+            steps.append(torch.load(path, weights_only=True)["iteration"] + 1)
+        except Exception:
+            unreadable += 1
+    return max(steps), unreadable
+
+
+def suffer(data: Path, output: Path, fault: Fault) -> Counter[str]:
+    (output / "struck").unlink(missing_ok=True)
+    found = Counter[str]()
+    with start(data, output, fault) as job:
+        job.wait_for("injecting", 300)
+        try:
+            status = job.wait(15 + STALL_TIMEOUT_S * (fault.kind in STALLS))
+            is_named = status != 0 and re.search(expected_report(fault), job.output)
+            found["wrong culprits"] += not is_named
+            found["leftover processes"] += len(job.leftovers())
+        except TimeoutError:
+            found["silent hangs"] += 1
+    found["unreadable checkpoints"] += read_checkpoints(output)[1]
+    print(fault, f"{dict(+found)}\n{job.output}" if found.total() else "ok", flush=True)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    generator, found = random.Random(args.seed), Counter[str]()
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "shapes")
+        draw_shapes(data, "train", count=20, seed=0, size=64)
+        draw_shapes(data, "val", count=6, seed=1, size=64)
+        undisturbed = finish(data, Path(folder, "undisturbed"))
+        for first in range(0, args.faults, FAULTS_PER_RUN):
+            output = Path(folder, f"run_{first}")
+            for _ in range(min(FAULTS_PER_RUN, args.faults - first)):
+                found += suffer(data, output, draw_fault(generator, read_checkpoints(output)[0]))
+            weights = finish(data, output)
+            is_same = all(weights[name].equal(value) for name, value in undisturbed.items())
+            found["final weights that differ"] += not is_same
+    print(f"{args.faults} faults: " + ", ".join(f"{found[name]} {name}" for name in COUNTS))
+    sys.exit(bool(found.total()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The things that go wrong in a job."""
+
+import ctypes
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from d2lite.utils import comm
+
+
+def raise_error() -> None:
+    raise RuntimeError("an injected error")
+
+
+def segfault() -> None:
+    ctypes.string_at(0)
+
+
+def exhaust_memory() -> None:
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def block() -> None:
+    threading.Event().wait()
+
+
+def loop_for_ever() -> None:
+    while True:
+        pass
+
+
+def hold_the_gil() -> None:
+    mutex, libc = ctypes.create_string_buffer(128), ctypes.PyDLL(None)
+    for _ in range(2):
+        libc.pthread_mutex_lock(mutex)
+
+
+def lone_collective() -> None:
+    comm.all_gather("only one rank gets here")
+
+
+def _send(number: int, to: Callable[[], int] = os.getpid) -> Callable[[], None]:
+    return lambda: os.kill(to(), number)
+
+
+CRASHES = {
+    "exception": raise_error,
+    "segfault": segfault,
+    "out of memory": exhaust_memory,
+    "SIGKILL": _send(signal.SIGKILL),
+}
+STALLS = {
+    "block": block,
+    "loop": loop_for_ever,
+    "GIL": hold_the_gil,
+    "SIGSTOP": _send(signal.SIGSTOP),
+}
+ACTIONS = {
+    **CRASHES,
+    **STALLS,
+    "lone collective": lone_collective,
+    "NaN": lambda: None,  # the job itself spoils the loss
+    "SIGTERM": _send(signal.SIGTERM),
+    "SIGKILL of the launcher": _send(signal.SIGKILL, os.getppid),
+}
+PLACES = ("mapper", "forward", "backward", "hook", "save", "evaluation")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """It strikes when `rank` first comes to `place` at or after `step`."""
+
+    kind: str
+    place: str
+    rank: int
+    step: int
+    delay_s: float = 0  # if set, it strikes from a timer, wherever the rank is by then
+
+    def strike(self) -> None:
+        print(f"injecting {self} into process {os.getpid()}", flush=True)
+        if self.delay_s:
+            threading.Timer(self.delay_s, ACTIONS[self.kind]).start()
+        else:
+            ACTIONS[self.kind]()

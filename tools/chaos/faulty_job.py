@@ -1,0 +1,93 @@
+"""A tiny training job into which a fault can be injected, once.
+
+python -m tools.chaos.faulty_job --num-gpus 3 --data SHAPES --fault '["segfault", "hook", 1, 5]'
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from d2lite.config import CfgNode
+from d2lite.data import DatasetMapper, build_detection_train_loader
+from d2lite.engine import (
+    CallbackHook,
+    DefaultTrainer,
+    config_from_args,
+    default_argument_parser,
+    default_setup,
+    launch,
+)
+from d2lite.utils import comm
+from tools.chaos.faults import Fault
+
+TINY_RECIPE = Path(__file__).with_name("tiny.yaml")
+
+
+class NoisyMapper(DatasetMapper):
+    """Draws from np.random, as users' mappers do."""
+
+    def __call__(self, dataset_dict: dict[str, Any]) -> dict[str, Any]:
+        sample = super().__call__(dataset_dict)
+        return {**sample, "image": sample["image"] + np.random.uniform(-9, 9)}
+
+
+class FaultyTrainer(DefaultTrainer):
+    def __init__(self, cfg: CfgNode, fault: Fault | None = None) -> None:
+        self._fault = fault if fault and fault.rank == comm.get_rank() else None
+        self._samples_mapped = 0
+        super().__init__(cfg)
+        self.model.register_forward_hook(self._after_forward)
+        self.register_hooks([CallbackHook(after_step=lambda trainer: trainer.reach("hook"))])
+
+    def build_train_loader(self, cfg: CfgNode) -> Any:  # type: ignore[override]
+        mapper = NoisyMapper(cfg, True)
+
+        def counting_mapper(record: dict[str, Any]) -> dict[str, Any]:
+            share = -(-cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size())
+            self.reach("mapper", self.start_iter + self._samples_mapped // share)
+            self._samples_mapped += 1
+            return mapper(record)
+
+        return build_detection_train_loader(cfg, mapper=counting_mapper)
+
+    def before_train(self) -> None:
+        super().before_train()
+        if self._fault and self._fault.place == "save":
+            os.fsync = lambda _: self.reach("save")  # the file is written, but not yet renamed
+        getattr(self.model, "module", self.model).roi_heads.register_forward_hook(self._in_heads)
+
+    def _in_heads(self, heads: torch.nn.Module, *_: Any) -> None:
+        self.reach("forward" if heads.training else "evaluation")
+
+    def _after_forward(self, _model: Any, _inputs: Any, losses: Any) -> None:
+        losses["loss_cls"].register_hook(lambda _: self.reach("backward"))
+        if self._fault and self._fault.kind == "NaN" and self.iter == self._fault.step:
+            losses["loss_mask"] = losses["loss_mask"] * float("nan")
+
+    def reach(self, place: str, step: int | None = None) -> None:
+        fault, struck = self._fault, Path(self.cfg.OUTPUT_DIR, "struck")
+        if not fault or fault.place != place or (self.iter if step is None else step) < fault.step:
+            return
+        if not struck.exists():
+            struck.touch()
+            fault.strike()
+
+
+def train(cfg: CfgNode, fault: Fault | None = None, resume: bool = False) -> Any:
+    default_setup(cfg)
+    trainer = FaultyTrainer(cfg, fault)
+    trainer.resume_or_load(resume=resume)
+    return trainer.train()
+
+
+if __name__ == "__main__":
+    parser = default_argument_parser(epilog=__doc__)
+    parser.add_argument("--fault", type=lambda text: Fault(*json.loads(text)))
+    parser.set_defaults(config_file=str(TINY_RECIPE))
+    args = parser.parse_args()
+    flags = (args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+    launch(train, *flags, args=(config_from_args(args), args.fault, args.resume))

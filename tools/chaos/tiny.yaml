@@ -1,0 +1,12 @@
+# The smallest Mask R-CNN that still has every part. A step takes a few hundredths of a second.
+_BASE_: ../../configs/demo/shapes.yaml
+MODEL:
+  RESNETS: {STEM_OUT_CHANNELS: 8, RES2_OUT_CHANNELS: 8}
+  FPN: {OUT_CHANNELS: 8}
+  ANCHOR_GENERATOR: {SIZES: [[14], [24]]}
+  ROI_HEADS: {BATCH_SIZE_PER_IMAGE: 8}
+  ROI_BOX_HEAD: {FC_DIM: 16}
+  ROI_MASK_HEAD: {NUM_CONV: 1, CONV_DIM: 8, POOLER_RESOLUTION: 7}
+INPUT: {MIN_SIZE_TRAIN: [40, 48], MIN_SIZE_TEST: 48}
+SOLVER: {IMS_PER_BATCH: 4, WARMUP_ITERS: 1, MAX_ITER: 6}
+TEST: {EVAL_PERIOD: 0, DETECTIONS_PER_IMAGE: 5}
