@@ -37,7 +37,7 @@ def instances_to_coco_json(instances: Instances, img_id: Any) -> list[Detection]
     boxes = BoxMode.convert(instances.pred_boxes.tensor, BoxMode.XYXY_ABS, BoxMode.XYWH_ABS)
     columns = {
         "category_id": instances.pred_classes.tolist(),
-        "bbox": boxes.tolist(),
+        "bbox": boxes.double().numpy().round(3).tolist(),  # further digits are float32's noise
         "score": instances.scores.tolist(),
     }
     if instances.has("pred_masks"):

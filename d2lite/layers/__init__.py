@@ -2,11 +2,10 @@
 
 from torch.nn import BatchNorm2d, ConvTranspose2d, Linear
 from torch.nn.functional import interpolate
-from torchvision.ops import nms
 
 from .conv import CNNBlockBase, Conv2d
 from .norm import FrozenBatchNorm2d, NaiveSyncBatchNorm, get_norm
-from .ops import batched_nms, cat, cross_entropy, nonzero_tuple, paste_masks_in_image
+from .ops import batched_nms, cat, cross_entropy, nms, nonzero_tuple, paste_masks_in_image
 from .roi_align import ROIAlign, roi_align
 from .running_average import RunningAverage
 from .shape_spec import ShapeSpec

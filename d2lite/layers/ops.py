@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torchvision.ops import boxes as box_ops
 
 from ..structures.roi_masks import PendingMasks
+from ..utils import vision_ops
 
 
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
@@ -27,11 +27,16 @@ def cross_entropy(
     return F.cross_entropy(input, target, reduction=reduction, **kwargs)
 
 
+def nms(boxes: torch.Tensor, scores: torch.Tensor, iou_threshold: float) -> torch.Tensor:
+    """Indices of the boxes that no better one overlaps by more than the threshold, best first."""
+    return vision_ops.nms(boxes, scores, iou_threshold)
+
+
 def batched_nms(
     boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float
 ) -> torch.Tensor:
     """Indices of the boxes kept by NMS within each value of `idxs`, best first."""
-    return box_ops.batched_nms(boxes.float(), scores.float(), idxs, iou_threshold)
+    return vision_ops.batched_nms(boxes.float(), scores.float(), idxs, iou_threshold)
 
 
 def paste_masks_in_image(

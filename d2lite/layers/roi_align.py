@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torchvision
 from torch import nn
+
+from ..utils import vision_ops
 
 
 def roi_align(
@@ -23,7 +24,7 @@ def roi_align(
     """torchvision.ops.roi_align: from (N, C, H, W) and (R, 5) rows of image, x0, y0, x1, y1."""
     if not input.is_cpu or not isinstance(boxes, torch.Tensor):
         options = (output_size, spatial_scale, sampling_ratio, aligned)
-        return torchvision.ops.roi_align(input, boxes, *options)
+        return vision_ops.roi_align(input, boxes, *options)
     bins_y, bins_x = (output_size, output_size) if isinstance(output_size, int) else output_size
     x0, y0, x1, y1 = (boxes.detach()[:, 1:] * spatial_scale - 0.5 * aligned).unbind(1)
     shortest = 0.0 if aligned else 1.0

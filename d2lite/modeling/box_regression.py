@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torchvision import ops
 
+from ..utils import vision_ops
 from ..utils.errors import choose
 
 __all__ = ["Box2BoxTransform"]
 
 _OVERLAP_LOSSES = {
-    "giou": ops.generalized_box_iou_loss,
-    "diou": ops.distance_box_iou_loss,
-    "ciou": ops.complete_box_iou_loss,
+    "giou": "generalized_box_iou_loss",
+    "diou": "distance_box_iou_loss",
+    "ciou": "complete_box_iou_loss",
 }
 
 
@@ -69,6 +69,6 @@ def box_loss_sum(
         wanted = transform.get_deltas(references, targets)
         losses = F.smooth_l1_loss(deltas.float(), wanted, reduction="none", beta=beta).sum(-1)
     else:
-        overlap_loss = choose("box loss", kind, _OVERLAP_LOSSES)
+        overlap_loss = getattr(vision_ops, choose("box loss", kind, _OVERLAP_LOSSES))
         losses = overlap_loss(transform.apply_deltas(deltas, references), targets)
     return (losses * is_object).sum()

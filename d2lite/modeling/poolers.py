@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from torchvision.ops import RoIPool
 
 from ..layers import ROIAlign, cat
 from ..structures import Boxes
+from ..utils import vision_ops
 from ..utils.errors import UnknownName, UserError
 
 __all__ = ["ROIPooler"]
@@ -39,7 +39,7 @@ class ROIPooler(nn.Module):
         if pooler_type not in types:
             raise UnknownName.among("pooler type", pooler_type, types)
         self.level_poolers = nn.ModuleList(
-            RoIPool(size, scale)
+            vision_ops.RoIPool(size, scale)
             if pooler_type == "ROIPool"
             else ROIAlign(size, scale, sampling_ratio, aligned=pooler_type == "ROIAlignV2")
             for scale in scales

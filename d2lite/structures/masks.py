@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pycocotools.mask as coco_mask
 import torch
-from torchvision.ops import roi_align
 
+from ..utils import vision_ops
 from .boxes import Boxes
 from .instances import select
 from .rle import decode_rle, polygons_to_rle
@@ -46,7 +46,8 @@ class BitMasks(TensorRows):
         """(N, mask_size, mask_size) bool: each mask within its own row of the (N, 4) `boxes`."""
         rows = torch.arange(len(self), device=self.device)[:, None]
         rois = torch.cat([rows, boxes.to(self.device)], dim=1)
-        return roi_align(self.tensor[:, None].float(), rois, mask_size, aligned=True)[:, 0] >= 0.5
+        masks = self.tensor[:, None].float()
+        return vision_ops.roi_align(masks, rois, mask_size, aligned=True)[:, 0] >= 0.5
 
 
 def _extent(occupied: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,6 +1,7 @@
 """Strikes a 3-worker job with seeded faults, resumes it after each, and counts what went wrong.
 
 python -m tools.chaos --faults 100
+python -m tools.chaos --healthy-minutes 20    # no faults: counts false alarms instead
 """
 
 import argparse
@@ -10,6 +11,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
@@ -20,10 +22,11 @@ from tools.chaos.faults import ACTIONS, CRASHES, PLACES, STALLS, Fault
 from tools.chaos.jobs import Job
 
 WORKERS, STEPS, FAULTS_PER_RUN, STALL_TIMEOUT_S = 3, 120, 10, 5
+HEALTHY_STALL_TIMEOUT_S = 30  # a tenth of the default, so a warning comes after 6 quiet seconds
 SETTINGS = f"""
 SOLVER.MAX_ITER {STEPS} SOLVER.IMS_PER_BATCH 6 SOLVER.CHECKPOINT_PERIOD 3 SOLVER.EMA.ENABLED true
 SOLVER.CHECKPOINTS_TO_KEEP 2 TEST.EVAL_PERIOD 4 TEST.DRY_RUN false DATALOADER.NUM_WORKERS 1
-""".split()  # noqa: SIM905
+""".split()
 COUNTS = (
     "silent hangs",
     "wrong culprits",
@@ -57,11 +60,11 @@ def expected_report(fault: Fault) -> str:
     }[fault.kind]
 
 
-def start(data: Path, output: Path, fault: Fault | None = None) -> Job:
+def start(data: Path, output: Path, fault: Fault | None = None, *overrides: object) -> Job:
     flags = ["--num-gpus", WORKERS, "--stall-timeout", STALL_TIMEOUT_S, "--data", data, "--resume"]
     flags += ["--fault", json.dumps(astuple(fault))] if fault else []
     command = [sys.executable, "-m", "tools.chaos.faulty_job", *flags, *SETTINGS]
-    return Job([*command, "OUTPUT_DIR", output], {"CUDA_VISIBLE_DEVICES": ""})
+    return Job([*command, "OUTPUT_DIR", output, *overrides], {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def finish(data: Path, output: Path) -> dict[str, torch.Tensor]:
@@ -102,26 +105,48 @@ def suffer(data: Path, output: Path, fault: Fault) -> Counter[str]:
     return found
 
 
+def run_with_faults(data: Path, faults: int, seed: int) -> bool:
+    generator, found = random.Random(seed), Counter[str]()
+    undisturbed = finish(data, data.with_name("undisturbed"))
+    for first in range(0, faults, FAULTS_PER_RUN):
+        output = data.with_name(f"run_{first}")
+        for _ in range(min(FAULTS_PER_RUN, faults - first)):
+            found += suffer(data, output, draw_fault(generator, read_checkpoints(output)[0]))
+        weights = finish(data, output)
+        is_same = all(weights[name].equal(value) for name, value in undisturbed.items())
+        found["final weights that differ"] += not is_same
+    print(f"{faults} faults: " + ", ".join(f"{found[name]} {name}" for name in COUNTS))
+    return not found.total()
+
+
+def run_healthy(data: Path, minutes: float) -> bool:
+    output = data.with_name("healthy")
+    endless = ["SOLVER.MAX_ITER", 10**7, "SOLVER.CHECKPOINT_PERIOD", 50, "TEST.EVAL_PERIOD", 100]
+    with start(data, output, None, *endless, "--stall-timeout", HEALTHY_STALL_TIMEOUT_S) as job:
+        with suppress(TimeoutError):
+            job.wait(minutes * 60)
+            sys.exit(f"The healthy run ended early:\n{job.output}")
+        job.process.terminate()
+        job.wait()
+    alarms = re.findall(".*no progress for.*", job.output)
+    steps = read_checkpoints(output)[0]
+    print(*alarms, f"{minutes:g} minutes, {steps} steps: {len(alarms)} false alarms", sep="\n")
+    return not alarms
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--healthy-minutes", type=float)
     args = parser.parse_args()
-    generator, found = random.Random(args.seed), Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "shapes")
         draw_shapes(data, "train", count=20, seed=0, size=64)
         draw_shapes(data, "val", count=6, seed=1, size=64)
-        undisturbed = finish(data, Path(folder, "undisturbed"))
-        for first in range(0, args.faults, FAULTS_PER_RUN):
-            output = Path(folder, f"run_{first}")
-            for _ in range(min(FAULTS_PER_RUN, args.faults - first)):
-                found += suffer(data, output, draw_fault(generator, read_checkpoints(output)[0]))
-            weights = finish(data, output)
-            is_same = all(weights[name].equal(value) for name, value in undisturbed.items())
-            found["final weights that differ"] += not is_same
-    print(f"{args.faults} faults: " + ", ".join(f"{found[name]} {name}" for name in COUNTS))
-    sys.exit(bool(found.total()))
+        if args.healthy_minutes:
+            sys.exit(not run_healthy(data, args.healthy_minutes))
+        sys.exit(not run_with_faults(data, args.faults, args.seed))
 
 
 if __name__ == "__main__":

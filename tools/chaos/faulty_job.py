@@ -54,6 +54,9 @@ class FaultyTrainer(DefaultTrainer):
 
         return build_detection_train_loader(cfg, mapper=counting_mapper)
 
+    def build_writers(self) -> list[Any]:
+        return super().build_writers()[:2]  # TensorBoard and the curves are slow to import
+
     def before_train(self) -> None:
         super().before_train()
         if self._fault and self._fault.place == "save":
@@ -63,7 +66,9 @@ class FaultyTrainer(DefaultTrainer):
     def _in_heads(self, heads: torch.nn.Module, *_: Any) -> None:
         self.reach("forward" if heads.training else "evaluation")
 
-    def _after_forward(self, _model: Any, _inputs: Any, losses: Any) -> None:
+    def _after_forward(self, model: Any, _inputs: Any, losses: Any) -> None:
+        if not (model.training and torch.is_grad_enabled()):
+            return
         losses["loss_cls"].register_hook(lambda _: self.reach("backward"))
         if self._fault and self._fault.kind == "NaN" and self.iter == self._fault.step:
             losses["loss_mask"] = losses["loss_mask"] * float("nan")

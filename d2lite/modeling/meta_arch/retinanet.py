@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision.ops import sigmoid_focal_loss
 
 from ...config import CfgNode, configurable
 from ...layers import RunningAverage, ShapeSpec, batched_nms, cat, get_norm, init
 from ...layers.norm import Norm
 from ...structures import Boxes, Instances, pairwise_iou
+from ...utils import vision_ops
 from ...utils.event_storage import record
 from ..anchor_generator import build_anchor_generator
 from ..backbone import Backbone, build_backbone
@@ -196,7 +196,9 @@ class RetinaNet(Detector):
         normalizer = self.loss_normalizer(is_object.sum().clamp(min=1))
         logits = cat(pred_logits, dim=1).float()
         wanted = F.one_hot(classes.clamp(min=0), self.num_classes + 1)[..., :-1].float()
-        focal = sigmoid_focal_loss(logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma)
+        focal = vision_ops.sigmoid_focal_loss(
+            logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma
+        )
         box_loss = box_loss_sum(
             self.box2box_transform,
             cat(pred_anchor_deltas, dim=1),

@@ -1,0 +1,50 @@
+"""Starting jobs as users do."""
+
+import socket
+import sys
+from pathlib import Path
+
+from tools.chaos.jobs import Job
+
+from .worlds import ROOT
+
+PYTHON = [sys.executable]
+D2LITE = [Path(sys.executable).with_name("d2lite")]
+TORCHRUN = [*PYTHON, "-m", "torch.distributed.run"]
+LEGACY_LAUNCH = [*PYTHON, "-m", "torch.distributed.launch"]
+TRAIN_NET = ROOT / "tools/train_net.py"
+FAULTY_JOB = ["-m", "tools.chaos.faulty_job"]
+ROLL_CALL = ROOT / "tests/scripts/roll_call.py"
+
+
+def start(*parts, env=None, **options):
+    """Text is split at spaces, and lists and paths are taken as they are."""
+    words = []
+    for part in parts:
+        words += (
+            part.split() if isinstance(part, str) else part if isinstance(part, list) else [part]
+        )
+    return Job(words, {"PYTHONPATH": ROOT, **(env or {})}, **options)
+
+
+def run(*parts, status=0, **options):
+    """The output of a command, which must end with this status and leave no process behind."""
+    with start(*parts, **options) as job:
+        return finish(job, status)
+
+
+def finish(job, status=0, timeout_s=150):
+    assert job.wait(timeout_s) == status, job.output
+    assert job.leftovers() == []
+    return job.output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def assert_said_once(output, text):
+    assert output.count(text) == 1, output
+    # torchrun ends any failure with a traceback of its own.
+    assert "Traceback" not in output.partition("failed (exitcode")[0], output

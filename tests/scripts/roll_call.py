@@ -1,0 +1,25 @@
+"""Prints who is in the job. With `hold`, it then waits for a signal."""
+
+import os
+import signal
+
+from d2lite.engine import default_argument_parser, launch
+from d2lite.utils import comm
+
+
+def main(holds):
+    local_ranks = comm.all_gather(comm.get_local_rank())
+    if comm.get_local_rank() == 0:
+        print(f"local ranks {local_ranks} over {os.environ.get('GLOO_SOCKET_IFNAME')}", flush=True)
+    if holds:
+        signal.pause()
+
+
+def run():
+    args = default_argument_parser().parse_args()
+    flags = (args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+    launch(main, *flags, args=("hold" in args.opts,))
+
+
+if __name__ == "__main__":
+    run()

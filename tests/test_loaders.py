@@ -1,0 +1,89 @@
+import itertools
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from d2lite.data import build_detection_test_loader, build_detection_train_loader, workers
+from d2lite.data.batch_plan import BatchPlan, cut_batch
+from d2lite.data.samplers import RepeatFactorTrainingSampler, TrainingSampler
+from tools.chaos.faulty_job import NoisyMapper
+
+from .helpers import refused, with_options
+
+
+def micro_batches(cfg, steps, start=0):
+    """What this rank gets, by step and micro-batch."""
+    loader = build_detection_train_loader(cfg, mapper=NoisyMapper(cfg, True))
+    loader.start_step = start
+    return {
+        (step, part.index): [(s["image_id"], s["image"].numpy().tobytes()) for s in part.samples]
+        for step, batch in zip(range(start, start + steps), loader)
+        for part in batch.micro_batches()
+    }
+
+
+@pytest.mark.parametrize(
+    ("batch", "limit", "ranks", "cut"),
+    [(16, 0, 4, (4, 4, 4, 4)), (16, 0, 3, (6, 5, 5)), (7, 2, 1, (2, 2, 2, 1)), (4, 4, 2, (2, 2))],
+)
+def test_cuts(batch, limit, ranks, cut):
+    assert cut_batch(batch, limit, ranks) == cut
+
+
+def test_a_batch_smaller_than_the_world_is_refused():
+    with refused("too few for 4 workers"):
+        cut_batch(2, 0, 4)
+
+
+def test_each_epoch_has_every_image_once_and_micro_batches_keep_to_a_group():
+    groups = np.arange(50) % 3 == 0
+    plan = BatchPlan(TrainingSampler(50), (3, 2, 2), seed=1, groups=groups)
+    parts = [plan.images(step, index) for step in range(50) for index in range(3)]
+    epochs = np.concatenate(parts).reshape(7, 50)
+    assert (np.sort(epochs) == np.arange(50)).all()
+    assert len(np.unique(epochs, axis=0)) == 7
+    assert sum(len(set(groups[part])) > 1 for part in parts) <= 2 * len(epochs)
+
+
+def test_rare_classes_are_repeated():
+    images = [{"annotations": [{"category_id": int(index == 0)}]} for index in range(10)]
+    factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(images, 0.625)
+    assert factors.tolist() == pytest.approx([2.5] + [1] * 9)
+    seen = Counter(itertools.islice(RepeatFactorTrainingSampler(factors, seed=0), 4800))
+    assert seen[0] / seen[1] == pytest.approx(2.5, abs=0.15)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_any_number_of_ranks_sees_the_same_micro_batches(ranks, cfg, on_ranks):
+    cfg = with_options(cfg, "SOLVER.IMS_PER_BATCH 8 SOLVER.MICRO_BATCH_SIZE 2")
+    shares = on_ranks(ranks, micro_batches, cfg, 5)
+    assert sum(map(len, shares)) == 20
+    assert {key: part for share in shares for key, part in share.items()} == micro_batches(cfg, 5)
+
+
+@pytest.mark.parametrize("has_shared_memory", [True, False])
+def test_loader_workers_and_a_late_start_change_nothing(has_shared_memory, cfg, monkeypatch, log):
+    monkeypatch.setattr(workers, "_SHARED_MEMORY_PER_RANK", 0 if has_shared_memory else 2**60)
+    late = micro_batches(with_options(cfg, "DATALOADER.NUM_WORKERS 2"), 3, start=4)
+    assert len(late) == 3
+    assert late.items() <= micro_batches(cfg, 7).items()
+    assert ("--shm-size" in log.text) != has_shared_memory
+
+
+def test_a_late_start_does_not_walk_through_earlier_steps(cfg):
+    assert list(micro_batches(cfg, 1, start=10**12)) == [(10**12, 0)]
+
+
+def test_a_corrupt_image_is_skipped_in_training_but_not_in_evaluation(cfg, shapes, log):
+    shutil.copytree(shapes, "set")
+    Path("set/train/0003.png").write_bytes(b"not a picture")
+    cfg.DATASETS.TRAIN = "set@train"
+    assert micro_batches(cfg, 8) == micro_batches(cfg, 8)
+    assert "0003.png: not an image. Skipping it" in log.text
+    with refused("MAX_CORRUPT_IMAGES.*0003.png"):
+        micro_batches(with_options(cfg, "DATALOADER.MAX_CORRUPT_IMAGES 0"), 8)
+    with refused("cannot read .*0003.png"):
+        list(build_detection_test_loader(cfg, "set@train"))
