@@ -1,5 +1,6 @@
 """Starting jobs as users do."""
 
+import json
 import socket
 import sys
 from pathlib import Path
@@ -48,3 +49,7 @@ def assert_said_once(output, text):
     assert output.count(text) == 1, output
     # torchrun ends any failure with a traceback of its own.
     assert "Traceback" not in output.partition("failed (exitcode")[0], output
+
+
+def fault_flag(*fields):
+    return ["--fault", json.dumps(fields)]

@@ -19,6 +19,7 @@ pytest.register_assert_rewrite("tests.helpers", "tests.commands")
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # most tests count on exact arithmetic
+    torch.set_num_threads(1)  # the models are too small to gain from more
 
 
 def pytest_runtest_setup(item):
@@ -78,6 +79,6 @@ def cfg(shapes, tmp_path):
 
 @pytest.fixture(scope="session")
 def on_ranks(tmp_path_factory):
-    """`on_ranks(3, function, *args)` calls it in a real group of 3, and gives each rank's result."""
+    """`on_ranks(3, function, *args)` calls it in a real group of 3, and lists the results."""
     with Worlds(tmp_path_factory.mktemp("worlds")) as worlds:
         yield worlds.call

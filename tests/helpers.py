@@ -1,6 +1,7 @@
 """What tests of training and evaluation share."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from d2lite.config.node import thawed
 from d2lite.data.detection_utils import annotations_to_instances
 from d2lite.data.loading import load_dataset
+from d2lite.distributed.output_lock import claims_end_here
 from d2lite.engine import CallbackHook, default_setup
 from d2lite.evaluation import COCOEvaluator
 from d2lite.structures import Instances
@@ -30,19 +32,17 @@ def with_options(cfg, options):
 def train(cfg, options="", *, resume=False, crash_at=None, hooks=list, kind=FaultyTrainer):
     """Runs a job on this rank, and returns its results."""
     cfg = with_options(cfg, options)
-    default_setup(cfg)
-    trainer = kind(cfg)
 
     def crash(trainer):
         if trainer.iter == crash_at:
             raise Crash
 
-    trainer.register_hooks([*hooks(), crash_at is not None and CallbackHook(before_step=crash)])
-    trainer.resume_or_load(resume=resume)
-    try:
+    with claims_end_here(), suppress(Crash):
+        default_setup(cfg)
+        trainer = kind(cfg)
+        trainer.register_hooks([*hooks(), crash_at is not None and CallbackHook(before_step=crash)])
+        trainer.resume_or_load(resume=resume)
         return trainer.train()
-    except Crash:
-        return None
 
 
 def saved(folder, name="model_final"):

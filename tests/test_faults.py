@@ -1,13 +1,11 @@
 """A job that cannot go on says why, and ends."""
 
-import json
 import os
 import re
 import signal
 import subprocess
 import threading
 import time
-from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -20,7 +18,7 @@ from d2lite.utils.errors import JobFailed
 from tools.chaos import faults, faulty_job
 from tools.chaos.faults import Fault
 
-from .commands import FAULTY_JOB, PYTHON, TORCHRUN, finish, free_port, run, start
+from .commands import FAULTY_JOB, PYTHON, TORCHRUN, fault_flag, finish, free_port, run, start
 from .helpers import assert_same_weights, train, with_options
 
 STALL_TIMEOUT_S = 5
@@ -33,10 +31,6 @@ def failure_of(function, *args, workers=2, **options):
         launch(function, workers, args=args, stall_timeout=STALL_TIMEOUT_S, **options)
     assert failure.value.exit_status != 0
     return str(failure.value)
-
-
-def fault_flag(*fields):
-    return ["--fault", json.dumps(astuple(Fault(*fields)))]
 
 
 @pytest.mark.parametrize(

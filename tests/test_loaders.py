@@ -2,13 +2,16 @@ import itertools
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from d2lite.data import build_detection_test_loader, build_detection_train_loader, workers
 from d2lite.data.batch_plan import BatchPlan, cut_batch
+from d2lite.data.datasets.coco import CocoReader
 from d2lite.data.samplers import RepeatFactorTrainingSampler, TrainingSampler
+from d2lite.engine import DefaultTrainer
 from tools.chaos.faulty_job import NoisyMapper
 
 from .helpers import refused, with_options
@@ -87,3 +90,19 @@ def test_a_corrupt_image_is_skipped_in_training_but_not_in_evaluation(cfg, shape
         micro_batches(with_options(cfg, "DATALOADER.MAX_CORRUPT_IMAGES 0"), 8)
     with refused("cannot read .*0003.png"):
         list(build_detection_test_loader(cfg, "set@train"))
+
+
+def packed_copy(cfg):
+    """The file behind this rank's annotations, and how many sets it read itself."""
+    with mock.patch.object(CocoReader, "read", autospec=True, side_effect=CocoReader.read) as read:
+        buffer = DefaultTrainer(cfg).data_loader.dataset.dataset._buffer
+    start = f"{np.frombuffer(buffer, np.uint8).ctypes.data:x}-"
+    [line] = (
+        each for each in Path("/proc/self/maps").read_text().splitlines() if each.startswith(start)
+    )
+    return line.split()[4], read.call_count
+
+
+def test_the_ranks_on_a_machine_read_once_and_hold_one_copy(cfg, on_ranks):
+    inodes, reads = zip(*on_ranks(3, packed_copy, cfg))
+    assert (len(set(inodes)), sum(reads)) == (1, 2)

@@ -11,6 +11,7 @@ from pathlib import Path
 import cloudpickle
 
 from d2lite.distributed import output_lock
+from d2lite.distributed.shipping import Shipment
 from d2lite.engine import launch
 from d2lite.utils import comm
 from d2lite.utils.errors import D2liteError
@@ -45,11 +46,13 @@ class Worlds(ExitStack):
         # Out of the table until all have answered, so a group in an unknown state is not reused.
         job, connections = world = self._running.pop(size, None) or self._start(size)
         for connection in connections:
-            connection.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+            connection.send_bytes(Shipment(print, (), size).dumps((function, args, kwargs)))
         answers = {}
         while waiting := [each for each in connections if each not in answers]:
             ready = wait(waiting, _TIMEOUT_S)
-            assert ready, f"Some ranks hang. The others gave {answers.values()}.\n{job.output}"
+            assert ready, (
+                f"Some ranks hang. The others gave {answers.values()}.\n{job.output[-999:]}"
+            )
             for connection in ready:
                 answers[connection] = _, error = pickle.loads(connection.recv_bytes())
                 if isinstance(error, AssertionError):

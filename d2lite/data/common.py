@@ -1,13 +1,13 @@
 """Datasets that wrap a list, or another dataset."""
 
-import mmap
 import pickle
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
+
+from .sharing import mapped
 
 __all__ = ["DatasetFromList", "MapDataset"]
 
@@ -20,12 +20,15 @@ class DatasetFromList(Dataset):
     """
 
     def __init__(self, lst: Iterable[Any], copy: bool = True, serialize: bool = True) -> None:
-        with tempfile.TemporaryFile() as file:
-            sizes = [file.write(pickle.dumps(item, pickle.HIGHEST_PROTOCOL)) for item in lst]
-            file.write(b".")  # an empty file cannot be mapped
-            file.flush()
-            self._buffer: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._offsets = np.cumsum([0, *sizes])
+        sizes = [0]
+
+        def pack(item: Any) -> bytes:
+            packed = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+            sizes.append(len(packed))
+            return packed
+
+        self._buffer = mapped(map(pack, lst))
+        self._offsets = np.cumsum(sizes)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -38,7 +41,10 @@ class DatasetFromList(Dataset):
         return map(self.__getitem__, range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_buffer": self._buffer[:]}
+        return {**vars(self), "_buffer": self._buffer[: self._offsets[-1]]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _buffer=mapped([state["_buffer"]]))
 
 
 class MapDataset(Dataset):

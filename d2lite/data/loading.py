@@ -15,6 +15,7 @@ from ..utils.logger import log_first_n
 from .classes import ids_in_order, match_classes, placeholders
 from .cleaning import Cleaner, Report
 from .common import DatasetFromList
+from .sharing import once_per_machine
 from .sources import FileSource, RawDataset, ReadOptions, source_at
 
 
@@ -58,6 +59,7 @@ class CleanDataset:
     placeholders: tuple[int, ...]  # unused parent or background classes that are still listed
     census: Census
     report: Report
+    metadata: dict[str, Any]  # what the files say of the whole set, such as keypoint names
     is_from_files: bool
     has_class_names: bool = True
 
@@ -132,10 +134,16 @@ def read_dataset(name: str, options: ReadOptions) -> CleanDataset:
 def _read(name: str, options: ReadOptions) -> CleanDataset:
     metadata = MetadataCatalog.get(name)
     source = DatasetCatalog.data.get(name) or source_at(name) or DatasetCatalog[name]
-    is_from_files = isinstance(source, FileSource)
-    raw = (
-        source.read(options) if isinstance(source, FileSource) else _from_function(source, metadata)
+    if not isinstance(source, FileSource):  # every rank calls it, for what else it may do
+        return _cleaned(name, _from_function(source, metadata), options, is_from_files=False)
+    dataset = once_per_machine(
+        (source, options), lambda: _cleaned(name, source.read(options), options, is_from_files=True)
     )
+    metadata.set(**{**dataset.metadata, **metadata.as_dict()})
+    return dataset
+
+
+def _cleaned(name: str, raw: RawDataset, options: ReadOptions, is_from_files: bool) -> CleanDataset:
     census, cleaner = Census(), Cleaner(raw.source, raw.report, options.crowd_as_objects)
     records = DatasetFromList(census.counting(cleaner.clean(raw.records)))
     if len(records) == 0:
@@ -147,7 +155,6 @@ def _read(name: str, options: ReadOptions) -> CleanDataset:
             f"{raw.source} has objects with category_id {needed - 1}, but {len(classes)} classes.\n"
             f"In dataset dicts, classes are numbered from 0 to {len(classes) - 1}."
         )
-    metadata.set(**{**raw.metadata, **metadata.as_dict()})
     return CleanDataset(
         name,
         records,
@@ -157,6 +164,7 @@ def _read(name: str, options: ReadOptions) -> CleanDataset:
         * is_from_files,
         census=census,
         report=raw.report,
+        metadata=raw.metadata,
         is_from_files=is_from_files,
         has_class_names=bool(raw.classes),
     )

@@ -3,6 +3,8 @@
 import ast
 import inspect
 import io
+import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -68,6 +70,7 @@ class Shipment:
         entries: list[Any] = [(registry.restore_entry, entry) for entry in registry.user_entries()]
         entries += [(_restore_dataset, item) for item in DatasetCatalog.items()]
         entries += [(_restore_metadata, (n, m.as_dict())) for n, m in MetadataCatalog.items()]
+        entries.append((_restore_sources, (_sources_of_cells(),)))
         try:
             self.payload = self.dumps((main_func, args, entries))
         except Exception:
@@ -133,6 +136,15 @@ def _restore_metadata(name: str, values: dict[str, Any]) -> None:
     MetadataCatalog.get(name).set(**values)
 
 
+def _sources_of_cells() -> dict[str, Any]:
+    """A notebook's code is in no file. Its entries are those without a modification time."""
+    return {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
+
+
+def _restore_sources(sources: dict[str, Any]) -> None:
+    linecache.cache.update(sources)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, by_name: set[str]) -> None:
         super().__init__(file)
@@ -140,6 +152,8 @@ class _Pickler(cloudpickle.Pickler):
         self._by_name = {id(main[name]): name for name in by_name if name in main}
 
     def reducer_override(self, value: Any) -> Any:
+        if inspect.iscode(value):  # cloudpickle would drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         is_definition = inspect.isfunction(value) or inspect.isclass(value)
         if is_definition and self._by_name.get(id(value)) == value.__qualname__:
             return NotImplemented  # which leaves it to pickle, which goes by name

@@ -17,7 +17,7 @@ from .hooks import HookBase
 
 logger = logging.getLogger(__name__)
 
-# What a rank may want at the end of a step, above any signal's number. The highest wins.
+# What a rank may want at the end of a step. A signal is a wish below these. The highest wins.
 _FINISH, _DIVERGED = 100, 200
 _MOST_STEPS_UNMERGED = 100
 
@@ -124,8 +124,9 @@ class TrainerBase:
 
     def _agree_to_go_on(self) -> bool:
         has_diverged = self._loss_monitor.has_diverged(except_step=self.iter)
+        # The lowest signal wins, since SIGTERM may be only the watchdog passing another one on.
         wishes = (
-            progress.current.stop_signal,
+            progress.current.stop_signal and _FINISH - progress.current.stop_signal,
             _FINISH * self._wants_to_finish,
             _DIVERGED * has_diverged,
         )
@@ -133,7 +134,7 @@ class TrainerBase:
         if agreed == _DIVERGED:
             raise self._loss_monitor.error(together=True)
         if 0 < agreed < _FINISH and self.steps_done < self.max_iter:
-            raise comm.interrupted_by(agreed)
+            raise comm.interrupted_by(_FINISH - agreed)
         return agreed != _FINISH
 
     def _stop_saved(self, stop: Interrupted) -> Interrupted:

@@ -24,6 +24,7 @@ from ..data.checks import check_labels
 from ..data.configuring import configure_datasets, with_known_classes, with_training_classes
 from ..data.detection_utils import build_augmentation
 from ..data.loading import load_dataset, reading_once
+from ..data.sharing import sharing_datasets
 from ..data.train_loader import StepBatch, TrainLoader
 from ..distributed import output_lock, settings
 from ..evaluation import COCOEvaluator, DatasetEvaluator, inference_on_dataset, verify_results
@@ -59,7 +60,7 @@ class DefaultTrainer(SimpleTrainer):
         ensure_logger()
         mention_idle_gpus(cfg.MODEL.DEVICE, sys.argv)
         check_same_everywhere("config", shared_settings(cfg))
-        with reading_once():
+        with sharing_datasets(), reading_once():
             cfg = self._with_classes_and_seed(cfg)
             self._unscaled_cfg = cfg
             cfg, loader = self._scale_and_build_loader(comm.get_world_size())

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..config import CfgNode
-from ..utils.errors import choose
+from ..utils.errors import choose, count_of
 
 __all__ = ["LRMultiplier", "WarmupCosineLR", "WarmupMultiStepLR", "WarmupParamScheduler"]
 
@@ -156,7 +156,7 @@ def describe_schedule(solver: CfgNode) -> str:
     else:
         drops = ", ".join(map(str, _reached(solver)))
         decay = f"times {solver.GAMMA:g} at {drops}" if drops else "no decay"
-    return f"rate {solver.BASE_LR:g}, {warmup:,} steps of warm-up, {decay}"
+    return f"rate {solver.BASE_LR:g}, {count_of(warmup, 'step')} of warm-up, {decay}"
 
 
 def _warn_about_schedule(solver: CfgNode) -> None:

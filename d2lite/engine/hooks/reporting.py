@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ...data.preview import draw_sample
 from ...utils import comm
+from ...utils.errors import count_of
 from ...utils.events import CommonMetricPrinter, EventWriter
 from .base import HookBase, is_due
 
@@ -32,9 +33,8 @@ class IterationTimer(HookBase):
 
     def after_train(self) -> None:
         elapsed = datetime.timedelta(seconds=round(time.perf_counter() - self._started))
-        logger.info(
-            "Trained %d steps in %s.", self.trainer.steps_done - self.trainer.start_iter, elapsed
-        )
+        steps = count_of(self.trainer.steps_done - self.trainer.start_iter, "step")
+        logger.info("Trained %s in %s.", steps, elapsed)
 
 
 class PeriodicWriter(HookBase):

@@ -1,0 +1,74 @@
+"""Lets the ranks on a machine read a dataset once, and hold one copy of it."""
+
+import fcntl
+import hashlib
+import mmap
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ..utils import comm
+from ..utils.env import derive_seed
+from ..utils.file_io import atomic_write
+
+T = TypeVar("T")
+
+_folder: Path | None = None
+
+
+@contextmanager
+def sharing_datasets() -> Iterator[None]:
+    """A collective, though nothing within the block has to be."""
+    global _folder
+    if comm.get_world_size() == 1:
+        yield
+        return
+    name = comm.broadcast(f"d2lite-datasets-{os.urandom(8).hex()}")
+    folder = Path(tempfile.gettempdir(), name)
+    folder.mkdir(0o700, exist_ok=True)
+    _folder = folder
+    try:
+        yield
+        comm.barrier("datasets read")
+    finally:
+        _folder = None
+        shutil.rmtree(folder, ignore_errors=True)  # what is mapped stays readable
+
+
+def once_per_machine(key: object, compute: Callable[[], T]) -> T:
+    """The first rank to ask for `key` computes it, and the others get a copy."""
+    if _folder is None or comm.get_local_size() == 1:
+        return compute()
+    path = _folder / str(derive_seed(key))
+    with suppress(FileNotFoundError), open(f"{path}.lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            result = compute()
+            with atomic_write(path) as file:
+                pickle.dump(result, file, pickle.HIGHEST_PROTOCOL)
+            return result
+        return pickle.loads(path.read_bytes())
+    return compute()  # a rank that failed has removed the folder
+
+
+def mapped(chunks: Iterable[bytes]) -> mmap.mmap:
+    """The chunks end to end, in memory that forks share, as do ranks that map the same bytes."""
+    digest = hashlib.sha256()
+    with tempfile.NamedTemporaryFile() as file:
+        for chunk in chunks:
+            file.write(chunk)
+            digest.update(chunk)
+        file.write(b".")  # an empty file cannot be mapped
+        file.flush()
+        if _folder is not None:
+            shared = _folder / digest.hexdigest()
+            with suppress(OSError):
+                os.link(file.name, shared)
+            with suppress(OSError), shared.open("rb") as first:
+                return mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

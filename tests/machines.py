@@ -1,0 +1,52 @@
+"""Machines made of namespaces: each has its own network, hostname, processes and folder."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from .commands import run, start
+
+
+class Machine:
+    def __init__(self, name, address, folder, pid):
+        self.name, self.address, self.folder, self.pid = name, address, folder, pid
+        self.env = {"TMPDIR": folder}
+        self._entrance = f"nsenter --target {pid} --net --uts --mount --pid --wd={folder}"
+
+    def start(self, *parts, env=None):
+        return start(self._entrance, *parts, env={**self.env, **(env or {})})
+
+    def run(self, *parts, status=0):
+        return run(self._entrance, *parts, env=self.env, status=status)
+
+
+@contextmanager
+def machine(name, address, parent):
+    folder = parent / name
+    folder.mkdir()
+    # As on Debian, the machine's own name resolves to an address that no other can reach.
+    (folder / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
+    boot = f"""hostname {name}; mount --bind {folder}/hosts /etc/hosts; ip link set lo up
+        ip link add decoy type veth peer name decoy2; ip address add 192.168.9.9/24 dev decoy
+        ip link set decoy up; ip link set decoy2 up; echo booted; sleep infinity & wait"""
+    with start("unshare --net --uts --mount-proc --pid --kill-child bash -ec", [boot]) as init:
+        init.wait_for("booted")
+        yield Machine(name, address, folder, psutil.Process(init.process.pid).children()[0].pid)
+
+
+@contextmanager
+def two_machines(folder):
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.fail("make test-cluster needs root and iproute2")
+    with (
+        machine("alpha", "10.7.0.1", folder) as first,
+        machine("beta", "10.7.0.2", folder) as second,
+    ):
+        run(f"ip link add wire netns {first.pid} type veth peer name wire netns {second.pid}")
+        for each in (first, second):
+            each.run(f"ip address add {each.address}/24 dev wire")
+            each.run("ip link set wire up")
+        yield first, second

@@ -1,0 +1,93 @@
+"""The public surface, as facts that every later release must keep true.
+
+`python -m tests.public_api` adds new facts to public_api.json. It never removes one.
+"""
+
+import importlib
+import inspect
+import json
+import pkgutil
+import re
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import d2lite
+from d2lite.cli import _COMMANDS
+from d2lite.config.keys import KEYS, UNSUPPORTED
+from d2lite.engine.arguments import ForgivingParser
+
+FROZEN = Path(__file__).with_name("public_api.json")
+
+
+def signature_facts(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    facts, required = [], []
+    for position, each in enumerate(parameters):
+        fact = f"{position}:{each.name}" if each.kind <= each.POSITIONAL_OR_KEYWORD else each.name
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            fact = "*" if each.kind == each.VAR_POSITIONAL else "**"
+        elif each.default is each.empty:
+            required.append(each.name)
+        else:
+            fact += "=" + re.sub(r" at 0x\w+", "", repr(each.default))
+        facts.append(fact)
+    return [*facts, f"needs({', '.join(required)})"]
+
+
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("d2lite")
+
+
+def members_of(cls):
+    names = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
+    return sorted(name for name in names if not name.startswith("_") or name == "__init__")
+
+
+def is_main_export(module, name):
+    """A name that its package exports too is described there."""
+    package = importlib.import_module(module.__name__.rpartition(".")[0])
+    return name not in getattr(package, "__all__", ())
+
+
+def python_names():
+    for found in pkgutil.walk_packages(d2lite.__path__, "d2lite."):
+        module = importlib.import_module(found.name)
+        for name in getattr(module, "__all__", ()):
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            is_described = is_ours(value) and is_main_export(module, name)
+            yield path, signature_facts(value) if is_described and inspect.isfunction(value) else []
+            if is_described and not inspect.isfunction(value):
+                for member in members_of(value if inspect.isclass(value) else type(value)):
+                    method = getattr(value, member, None)
+                    yield f"{path}.{member}", signature_facts(method) if is_ours(method) else []
+
+
+def flags():
+    for command in _COMMANDS:
+        stop = mock.patch.object(ForgivingParser, "parse_args", autospec=True, side_effect=EOFError)
+        with stop as parse_args, suppress(EOFError):
+            importlib.import_module(f"d2lite.cli.{command}").main([])
+        yield f"d2lite {command}", list(parse_args.call_args.args[0]._option_string_actions)
+
+
+def current():
+    keys = {
+        f"cfg.{n}": [repr(key.default), *key.choices] for n, key in (KEYS | UNSUPPORTED).items()
+    }
+    return dict(python_names()) | dict(flags()) | keys
+
+
+def frozen():
+    return json.loads(FROZEN.read_text())
+
+
+if __name__ == "__main__":
+    merged = frozen() if FROZEN.exists() else {}
+    for name, facts in current().items():
+        merged[name] = list(dict.fromkeys([*merged.get(name, []), *facts]))
+    lines = (f"{json.dumps(name)}: {json.dumps(merged[name])}" for name in sorted(merged))
+    FROZEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,183 @@
+"""Scripts as Detectron2's users write them, after the rename."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+from d2lite.checkpoint import DetectionCheckpointer, PeriodicCheckpointer
+from d2lite.data import (
+    DatasetCatalog,
+    DatasetMapper,
+    MetadataCatalog,
+    build_detection_test_loader,
+    build_detection_train_loader,
+)
+from d2lite.data import detection_utils as utils
+from d2lite.data import transforms as T
+from d2lite.data.datasets import register_coco_instances
+from d2lite.data.loading import load_dataset
+from d2lite.engine import DefaultPredictor, DefaultTrainer, HookBase, SimpleTrainer, hooks
+from d2lite.evaluation import COCOEvaluator, inference_on_dataset
+from d2lite.modeling import build_model
+from d2lite.solver import build_lr_scheduler, build_optimizer
+from d2lite.utils import comm
+from d2lite.utils.events import CommonMetricPrinter, EventStorage, JSONWriter
+from d2lite.utils.visualizer import ColorMode, Visualizer
+
+from .helpers import assert_same_weights, log_of, metrics, perfect_detections, refused, train
+
+
+def test_the_usual_fine_tuning_script(cfg, shapes):
+    for split in ("train", "val"):
+        register_coco_instances(f"my_{split}", {}, f"{shapes}/{split}.json", f"{shapes}/{split}")
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("my_train",), ()
+    cfg.SOLVER.STEPS = []
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 3
+    trainer = DefaultTrainer(cfg)
+    trainer.resume_or_load(resume=False)
+    trainer.train()
+
+    cfg.MODEL.WEIGHTS = f"{cfg.OUTPUT_DIR}/model_final.pth"
+    predictor = DefaultPredictor(cfg)
+    record = DatasetCatalog.get("my_val")[0]
+    image = utils.read_image(record["file_name"], format="BGR")
+    for mode in ColorMode:
+        drawer = Visualizer(image[:, :, ::-1], MetadataCatalog.get("my_val"), 2, instance_mode=mode)
+        blank = drawer.get_output().get_image()
+        drawer.draw_dataset_dict(record)
+        drawn = drawer.draw_instance_predictions(
+            predictor(image)["instances"].to("cpu")
+        ).get_image()
+        assert drawn.shape[0] == 2 * record["height"] and (drawn != blank).any()
+    evaluator = COCOEvaluator("my_val", cfg, True, "scores")
+    results = inference_on_dataset(
+        predictor.model, build_detection_test_loader(cfg, "my_val"), evaluator
+    )
+    assert list(results) == ["bbox", "segm"] and Path("scores/coco_instances_results.json").exists()
+
+
+def own_mapper(record):
+    record = copy.deepcopy(record)
+    image = utils.read_image(record["file_name"], format="BGR")
+    image, transforms = T.apply_transform_gens([T.Resize((48, 48)), T.RandomFlip(0.5)], image)
+    record["image"] = torch.as_tensor(image.transpose(2, 0, 1).astype("float32"))
+    objects = [
+        utils.transform_instance_annotations(each, transforms, image.shape[:2])
+        for each in record.pop("annotations")
+    ]
+    instances = utils.annotations_to_instances(objects, image.shape[:2])
+    return {**record, "instances": utils.filter_empty_instances(instances)}
+
+
+def hand_written_loop(cfg, max_iter):
+    model = build_model(cfg)
+    optimizer = build_optimizer(cfg, model)
+    scheduler = build_lr_scheduler(cfg, optimizer)
+    checkpointer = DetectionCheckpointer(
+        model, cfg.OUTPUT_DIR, optimizer=optimizer, scheduler=scheduler
+    )
+    start = checkpointer.resume_or_load(cfg.MODEL.WEIGHTS, resume=True).get("iteration", -1) + 1
+    periodic = PeriodicCheckpointer(checkpointer, 2, max_iter=max_iter)
+    writers = [CommonMetricPrinter(max_iter), JSONWriter(f"{cfg.OUTPUT_DIR}/metrics.json")]
+    loader = build_detection_train_loader(cfg, mapper=own_mapper)
+    with EventStorage(start) as storage:
+        for batch, storage.iter in zip(loader, range(start, max_iter)):
+            losses = model(batch)
+            storage.put_scalars(**{name: v.item() for name, v in comm.reduce_dict(losses).items()})
+            optimizer.zero_grad()
+            sum(losses.values()).backward()
+            optimizer.step()
+            scheduler.step()
+            periodic.step(storage.iter)
+            for writer in writers:
+                writer.write()
+    return start, scheduler.last_epoch
+
+
+def test_a_hand_written_loop_resumes(cfg):
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 3
+    assert [hand_written_loop(cfg, steps) for steps in (3, 5)] == [(0, 3), (3, 5)]
+    assert list(metrics(cfg.OUTPUT_DIR, "loss_mask")) == [0, 1, 2, 3, 4]
+
+
+class HomeMadeLossHook(HookBase):
+    def after_step(self):
+        if self.trainer.iter == 2:
+            cfg, model = self.trainer.cfg, self.trainer.model
+            loader = build_detection_test_loader(
+                cfg, cfg.DATASETS.TEST[0], DatasetMapper(cfg, True)
+            )
+            losses = [sum(loss.item() for loss in model(batch).values()) for batch in loader]
+            self.trainer.storage.put_scalar("my_loss", sum(losses) / len(losses))
+            comm.synchronize()
+
+
+def test_a_home_made_validation_loss_hook_with_uneven_shares(cfg, on_ranks):
+    def hooks():
+        return [HomeMadeLossHook()]
+
+    on_ranks(2, train, cfg, hooks=hooks)
+    assert metrics(cfg.OUTPUT_DIR, "my_loss")[2] > 0
+
+
+def test_an_undistributed_evaluator_never_scores_one_share_as_the_whole(cfg, on_ranks):
+    def evaluate():
+        name = cfg.DATASETS.TEST[0]
+        records = {record["image_id"]: record for record in load_dataset(name).records}
+        loader = build_detection_test_loader(cfg, name)
+
+        def model(inputs):
+            return [{"instances": perfect_detections(records[each["image_id"]])} for each in inputs]
+
+        return inference_on_dataset(model, loader, COCOEvaluator(name, cfg, False))["segm"]["AP"]
+
+    assert on_ranks(3, evaluate) == pytest.approx([100] * 3)
+
+
+def test_assigning_milestones(cfg):
+    cfg.SOLVER.LR_SCHEDULER_NAME = "WarmupMultiStepLR"
+    trainer = DefaultTrainer(cfg)
+    trainer.scheduler.milestones = (2, 4)
+    trainer.train()
+    assert metrics(cfg.OUTPUT_DIR, "lr")[5] == pytest.approx(0.002 * 0.01)
+
+
+class OwnStep(DefaultTrainer):
+    def run_step(self):
+        losses = self.model(next(self._trainer._data_loader_iter))
+        self.optimizer.zero_grad()
+        sum(losses.values()).backward()
+        self._trainer._write_metrics(losses, 0)
+        self.optimizer.step()
+
+
+def test_an_own_step_trains_as_the_default_does_unless_it_would_ignore_micro_batches(cfg):
+    train(cfg, kind=OwnStep)
+    train(cfg, "OUTPUT_DIR default", kind=DefaultTrainer)
+    assert_same_weights(cfg.OUTPUT_DIR, "default")
+    with refused("your run_step or loader ignores it"):
+        train(cfg, "SOLVER.MICRO_BATCH_SIZE 2", kind=OwnStep)
+
+
+def test_an_own_loader_says_what_it_gives_up(cfg):
+    class Trainer(DefaultTrainer):
+        @classmethod
+        def build_train_loader(cls, cfg):
+            return iter(build_detection_train_loader(cfg))
+
+    train(cfg, kind=Trainer)
+    assert "a resumed run sees the images in another order" in log_of(cfg.OUTPUT_DIR)
+
+
+def test_simple_trainer_takes_any_model():
+    class Fit(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": (super().forward(x) - 3).square().sum()}
+
+    model = Fit(1, 1)
+    trainer = SimpleTrainer(model, [torch.zeros(1)] * 40, torch.optim.SGD(model.parameters(), 0.2))
+    trainer.register_hooks([hooks.IterationTimer()])
+    trainer.train(0, 40)
+    assert model.bias.item() == pytest.approx(3)

@@ -1,0 +1,205 @@
+#!/usr/bin/env python
+"""Times d2lite and Detectron2 in turns, each in a fresh process, and prints the ratios.
+
+Run it on a quiet machine, with a Python that has both libraries and hotcoco:
+PYTHONPATH=. python tools/benchmark.py DATA_FOLDER REFERENCE_FOLDER [WORK ...]
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from side_by_side import Library, coco_records, plausible_weights
+from tabulate import tabulate
+
+from d2lite import model_zoo
+from d2lite.config.node import flatten, to_dict
+from d2lite.data.datasets import load_coco_json
+from d2lite.data.loading import load_dataset
+from d2lite.data.shapes import draw_shapes
+from d2lite.evaluation.coco_scoring import score
+
+R50 = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
+FIRST_STEP = """
+import json, os, sys
+from {library}.config import get_cfg
+from {library}.data.datasets import register_coco_instances
+from {library}.engine import DefaultTrainer, default_setup, hooks, launch
+
+def main(folder, settings):
+    for split in ("train", "val"):
+        register_coco_instances(split, {{}}, f"{{folder}}/{{split}}.json", f"{{folder}}/{{split}}")
+    cfg = get_cfg()
+    cfg.merge_from_list(json.loads(settings))
+    default_setup(cfg, None)
+    trainer = DefaultTrainer(cfg)
+    trainer.resume_or_load(resume=False)
+    trainer.register_hooks([hooks.CallbackHook(after_step=lambda _: os._exit(0))])
+    trainer.train()
+
+launch(main, 1, args=sys.argv[1:])
+"""
+
+Work = Callable[[], object]
+
+
+class Folders(NamedTuple):
+    data: Path
+    reference: Path
+    scratch: Path
+
+    def balloons(self, split: str) -> list[dict[str, Any]]:
+        folder = self.data / "balloon"
+        return load_coco_json(folder / f"{split}.json", folder / split, f"balloon_{split}")
+
+    def balloon_config(self, library: Library) -> Any:
+        recipe = self.reference / "balloon_R_18_FPN_cpu.yaml"
+        return library.config_of(recipe, ["MODEL.WEIGHTS", str(recipe.with_suffix(".pkl"))])
+
+
+def training_step(library: Library, cfg: Any, records: list[Any], short_side: int) -> Work:
+    """At a rate of 0, so that both libraries keep the same weights, and so the same proposals."""
+    sizes = ["INPUT.MIN_SIZE_TRAIN", (short_side,), "INPUT.RANDOM_FLIP", "none"]
+    cfg.merge_from_list([*sizes, "SOLVER.BASE_LR", 0.0])
+    model = library.modeling.build_model(cfg)
+    library.checkpoint.DetectionCheckpointer(model).load(cfg.MODEL.WEIGHTS)
+    optimizer = library.solver.build_optimizer(cfg, model)
+    batch = library.samples(cfg, records, is_train=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with library.utils__events.EventStorage():
+            sum(model(batch).values()).backward()
+        optimizer.step()
+
+    return step
+
+
+def r50_step(library: Library, folders: Folders) -> Work:
+    cfg = library.config_of(R50, ["MODEL.WEIGHTS", str(folders.scratch / "r50.pth")])
+    return training_step(library, cfg, coco_records(folders.data)[:2], short_side=512)
+
+
+def balloon_step(library: Library, folders: Folders) -> Work:
+    wide = [each for each in folders.balloons("train") if each["width"] > each["height"]]
+    return training_step(library, folders.balloon_config(library), wide[:2], short_side=352)
+
+
+def inference(library: Library, folders: Folders) -> Work:
+    predictor = library.engine.DefaultPredictor(folders.balloon_config(library))
+    read = library.data__detection_utils.read_image
+    photos = [read(each["file_name"], "BGR") for each in folders.balloons("val")[:6]]
+    return lambda: [predictor(photo)["instances"].pred_masks.shape for photo in photos]
+
+
+def loading(library: Library, cfg: Any, records: list[Any]) -> Work:
+    """100 images through one loader worker."""
+    cfg.merge_from_list(["DATALOADER.NUM_WORKERS", 1, "SOLVER.IMS_PER_BATCH", 2])
+    build = library.data.build_detection_train_loader
+    batches = iter(build(cfg, dataset=library.records(records)))
+    return lambda: sum(1 for _ in itertools.islice(batches, 50))
+
+
+def balloon_loader(library: Library, folders: Folders) -> Work:
+    return loading(library, folders.balloon_config(library), folders.balloons("train"))
+
+
+def coco_loader(library: Library, folders: Folders) -> Work:
+    return loading(library, library.config_of(R50), coco_records(folders.data))
+
+
+def scoring(library: Library, folders: Folders) -> Work:
+    """The COCO API's samples, repeated to 5,000 images. The peer's column is pycocotools."""
+    dataset = load_dataset(str(folders.data / "cocoapi/instances_val2014_100.json"))
+    results = folders.data / "cocoapi/instances_val2014_fakesegm100_results.json"
+    found, generator = defaultdict(list), random.Random(0)
+    for each in json.loads(results.read_text()) * 5:
+        index = dataset.category_ids.index(each["category_id"])
+        found[each["image_id"]].append({**each, "category_id": index, "score": generator.random()})
+    images = [(each, found[each["image_id"]]) for _ in range(50) for each in dataset.records]
+    return lambda: score("segm", images, dataset.classes, 100, (), fast=library.name == "d2lite")
+
+
+def first_step(library: Library, folders: Folders) -> Work:
+    """A script, from its command to the end of step 1, with the demo's data and model."""
+    demo = flatten(to_dict(model_zoo.get_config("demo/shapes.yaml")))
+    shared = {key: demo.get(key, 3) for key in flatten(Library("detectron2").config.get_cfg())}
+    shared |= {"DATASETS.TRAIN": ["train"], "DATASETS.TEST": ["val"], "MODEL.DEVICE": "cpu"}
+    shared["OUTPUT_DIR"] = str(folders.scratch / library.name)
+    settings = json.dumps([item for pair in shared.items() for item in pair])
+    script = FIRST_STEP.format(library=library.name)
+    command = [sys.executable, "-c", script, str(folders.scratch), settings]
+    return lambda: subprocess.run(command, check=True, capture_output=True)
+
+
+# With how often each is timed in a process, after one run to warm up. 0 times that first run.
+WORKS = {
+    r50_step: 2,
+    balloon_step: 10,
+    inference: 5,
+    balloon_loader: 2,
+    coco_loader: 3,
+    scoring: 0,
+    first_step: 2,
+}
+
+
+def measure(prepare: Any, library: str, folders: Folders) -> tuple[list[float], float]:
+    """Seconds for each repeat, and the peak memory in MB."""
+    multiprocessing.set_start_method("fork", force=True)
+    work, seconds = prepare(Library(library), folders), []
+    for _ in range(WORKS[prepare] + 1):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return seconds[1:] or seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def compare(prepare: Any, folders: Folders, rounds: int) -> list[Any]:
+    seconds, peaks = defaultdict(list), {}
+    for library in ("detectron2", "d2lite") * (rounds if WORKS[prepare] else 1):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            timings, peaks[library] = process.submit(measure, prepare, library, folders).result()
+        seconds[library] += timings
+    theirs, ours = map(statistics.median, seconds.values())
+    return [prepare.__name__, theirs, ours, theirs / ours, *map(round, peaks.values())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds balloon/, coco50/ and cocoapi/")
+    parser.add_argument("reference", type=Path, help="holds the balloon recipe and its weights")
+    parser.add_argument("works", nargs="*", help=", ".join(work.__name__ for work in WORKS))
+    parser.add_argument("--rounds", type=int, default=2)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = Folders(args.data, args.reference, Path(scratch))
+        draw_shapes(folders.scratch, "train", count=400, seed=0)
+        draw_shapes(folders.scratch, "val", count=40, seed=1)
+        torch.manual_seed(0)
+        ours = Library("d2lite")
+        weights = plausible_weights(ours.modeling.build_model(ours.config_of(R50)))
+        torch.save({"model": weights}, folders.scratch / "r50.pth")
+        chosen = [work for work in WORKS if work.__name__ in args.works or not args.works]
+        rows = [compare(work, folders, args.rounds) for work in chosen]
+    header = ["work", "Detectron2 s", "d2lite s", "ratio", "Detectron2 MB", "d2lite MB"]
+    print(tabulate(rows, header, "github", floatfmt=".2f"))
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+
+
+if __name__ == "__main__":
+    main()
