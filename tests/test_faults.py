@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from d2lite.distributed import stacks
+from d2lite.distributed.observer import Observer
 from d2lite.engine import launch
 from d2lite.utils import comm
 from d2lite.utils.errors import JobFailed
@@ -72,7 +74,9 @@ def test_a_stall_names_the_rank_and_the_line(fault, where, cfg, capfd):
 
 def test_a_single_worker_that_stalls_is_reported(shapes):
     flags = f"--stall-timeout {STALL_TIMEOUT_S} --data {shapes}"
-    output = run(PYTHON, FAULTY_JOB, flags, fault_flag("GIL", "forward", 0, 3), status=1)
+    # It holds the GIL, so it cannot exit by itself.
+    fault = fault_flag("GIL", "forward", 0, 3)
+    output = run(PYTHON, FAULTY_JOB, flags, fault, status=-signal.SIGKILL)
     assert re.search(
         r"d2lite: no progress for \d s at step 3. Rank 0 is stuck.\n.*\n.*hold_the_gil", output
     )
@@ -115,6 +119,30 @@ def work_on_rank_0():
 def test_a_slow_rank_is_waited_for(capfd):
     assert launch(work_on_rank_0, 2, stall_timeout=STALL_TIMEOUT_S) == ["done"] * 2
     assert re.search("rank 0 is slow but working.*rank 1 is waiting", capfd.readouterr().err)
+
+
+BUSY = """
+from pathlib import Path
+from d2lite.distributed.observed import observed
+
+with observed(Path()):
+    print("working")
+    while True:
+        exec("def call(): return [each for each in sorted([1], key=lambda x: x)]\\ncall()", {})
+"""
+
+
+def test_asking_a_busy_process_for_its_stack_does_not_crash_it(tmp_path):
+    with start(PYTHON, ["-c", BUSY]) as job:
+        job.wait_for("working")
+        observer = Observer(0, "host", job.process.pid, tmp_path, stack_after_s=1)
+        dump = stacks.dump_file(tmp_path, job.process.pid)
+        observer.look(0)
+        for second in range(1, 500):
+            observer.look(second)
+            while "in <module>" not in dump.read_text():
+                assert observer.is_alive(), dump.read_text()
+        assert "<string>" in observer.report.where
 
 
 def test_a_debugger_prompt_is_no_stall():

@@ -56,7 +56,7 @@ def test_a_format_1_run_opens_whole_and_resumes(stored_run):
     stored, scores = saved("output", "model_0000001"), metrics("output", "bbox/AP")
     trainer = DefaultTrainer(stored_run)
     trainer.resume_or_load(resume=True)
-    assert (stored["format_version"], trainer.start_iter, list(scores)) == (1, 2, [0])
+    assert (stored["format_version"], trainer.start_iter, list(scores)) == (1, 2, [0, 1])
     for now, then in (
         (trainer.model.state_dict(), stored["training_model"]),
         (trainer.optimizer.state_dict()["state"], stored["trainer"]["optimizer"]["state"]),

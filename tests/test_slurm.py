@@ -44,7 +44,7 @@ def cluster(tmp_path_factory):
         for command, is_ready in (
             (
                 f"munged --foreground --force --socket {home}/munge.socket {' '.join(files)}",
-                "started",
+                "work threads",
             ),
             ("slurmctld -D", "Running as primary"),
             ("slurmd -D -N n1", "started on"),

@@ -18,6 +18,7 @@ P2P_ADVICE = (
 )
 
 _VICTIM_GRACE_S = 2.0  # for news of the first cause to catch up with its victims' errors
+_LEAST_PATIENCE_S = 2.0  # it takes this long to tell whether a rank is working
 _FAILURES = list(Ending)[:5]
 
 
@@ -71,8 +72,8 @@ class Judge:
 
     def notice(self, reports: Sequence[Report], now: float) -> str | None:
         """A warning that the job seems stuck, or a line on who is slow."""
-        patience_s = self._timeout_s / 5
-        if not patience_s or self._failed_at:
+        patience_s = max(self._timeout_s / 5, _LEAST_PATIENCE_S)
+        if not self._timeout_s or self._failed_at:
             return None
         stalled_s = stalled_for(reports)
         was_warned, self._has_warned = self._has_warned, stalled_s >= patience_s

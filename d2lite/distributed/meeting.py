@@ -127,6 +127,7 @@ class _Lead(_Side):
     def meet(self) -> Meeting:
         self.cards = {0: self.card}
         self.links: dict[int, Link] = {}
+        self.departed: set[int] = set()
         with ExitStack() as on_failure, selectors.DefaultSelector() as self.selector:
             listener = on_failure.enter_context(self._listen())
             self.selector.register(listener, selectors.EVENT_READ)
@@ -222,6 +223,7 @@ class _Lead(_Side):
         link.close()
         for member in [member for member, other in self.links.items() if other is link]:
             del self.cards[member], self.links[member]
+            self.departed.add(member)
 
     def _connections(self) -> list[Link]:
         registered = (key.fileobj for key in self.selector.get_map().values())
@@ -235,8 +237,11 @@ class _Lead(_Side):
 
     def _situation(self) -> str:
         plan = self.plan
-        missing = sorted(set(range(plan.members)) - set(self.cards))
+        absent = set(range(plan.members)) - set(self.cards)
+        missing = sorted(absent - self.departed or absent)
         text = f"waiting for {numbered(plan.noun, missing)} of {plan.members} at {self.address}."
+        if departed := absent & self.departed:
+            text += f" {numbered(plan.noun, departed).capitalize()} came, and left again."
         if not missing or plan.launcher not in ("d2lite", "environment"):
             return text
         if plan.launcher == "d2lite":

@@ -59,6 +59,7 @@ class Observer:
         self._exit_code = exit_code
         self._meter = ActivityMeter()
         self._changed_at = self._busy_at = self._asked_at = 0.0
+        self._asked: set[int] = set()
         self._dumps: dict[int, str] = {}
 
     def has_just_ended(self) -> bool:
@@ -78,6 +79,7 @@ class Observer:
         latest = progress.read(self._folder / "progress") or self.report.progress
         if latest.tick != self.report.progress.tick or self._is_being_debugged():
             self._changed_at = self._busy_at = now
+            self._asked.clear()
             self._dumps.clear()
             self._meter.reset()
         elif self.report.outcome is None:
@@ -140,14 +142,20 @@ class Observer:
         if self._asked_at > self._changed_at:
             self._collect_dumps(family)
         if now - max(self._asked_at, self._changed_at) >= self._stack_after_s:
-            self._asked_at = now
             is_still = now - self._busy_at > 3
-            self._ask_for_dumps(family, stacks.ALL_THREADS if is_still else stacks.MAIN_THREAD)
+            firmly = stacks.ALL_THREADS if is_still else stacks.MAIN_THREAD
+            self._ask_for_dumps(family, firmly)
+            self._asked_at = now
 
-    def _ask_for_dumps(self, family: list[psutil.Process], request: int) -> None:
+    def _ask_for_dumps(self, family: list[psutil.Process], if_silent: int) -> None:
         for process in family:
             with suppress(OSError, psutil.Error):
-                os.truncate(stacks.dump_file(self._folder, process.pid), 0)
+                file = stacks.dump_file(self._folder, process.pid)
+                # A process that is new, or that answered last time, may be running Python.
+                is_silent = process.pid in self._asked and not file.stat().st_size
+                request = if_silent if is_silent else stacks.GENTLY
+                os.truncate(file, 0)
+                self._asked.add(process.pid)
                 # A child that went on to run another program would die of the signal.
                 is_python = process.cmdline() == self._process.cmdline()
                 if is_python and process.status() != psutil.STATUS_STOPPED:

@@ -1,23 +1,33 @@
-"""Stack dumps on request. faulthandler writes them from a signal handler, so it needs no GIL."""
+"""Stack dumps on request, by signal.
+
+Walking a stack that is changing can crash the process. So it is first asked gently, and answers
+between two bytecodes. Only one that does not, and so is in native code, is dumped from the signal
+handler itself, which needs no GIL.
+"""
 
 import faulthandler
 import os
 import re
 import signal
 import sysconfig
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..utils.progress import describe_line
 
-# Walking the stack of a thread that is running can crash, so a busy process shows only one.
 _FIRST_SIGNAL = getattr(signal, "SIGRTMIN", None)
+GENTLY = _FIRST_SIGNAL + 4 if _FIRST_SIGNAL else signal.SIGPROF
 MAIN_THREAD = _FIRST_SIGNAL + 5 if _FIRST_SIGNAL else signal.SIGUSR2
 ALL_THREADS = _FIRST_SIGNAL + 6 if _FIRST_SIGNAL else signal.SIGUSR2
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _LIBRARIES = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages", "<frozen")
 _PACKAGE = str(Path(__file__).parents[1])
+_COLLECTIVE = re.compile(
+    r"(all_|broadcast|reduce|gather|scatter|(monitored_)?barrier|send|recv|new_group)\w*"
+)
 _DEBUGGER_PROMPTS = {"interaction", "_cmdloop", "do_wait_suspend"}
 
 
@@ -35,6 +45,10 @@ def answer_requests(folder: Path) -> int:
     """Makes this process dump its stack when asked, and when it crashes."""
     partial = folder / f"opening.{os.getpid()}"
     file = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(GENTLY, lambda *_: faulthandler.dump_traceback(file))
+    else:  # only the main thread may set a handler
+        faulthandler.register(GENTLY, file)
     faulthandler.register(ALL_THREADS, file, all_threads=True)
     faulthandler.register(MAIN_THREAD, file, all_threads=False)
     faulthandler.enable(file, all_threads=False)
@@ -45,15 +59,21 @@ def answer_requests(folder: Path) -> int:
 
 def stop_answering(file: int) -> None:
     faulthandler.disable()
-    for number in (ALL_THREADS, MAIN_THREAD):
+    for number in (GENTLY, ALL_THREADS, MAIN_THREAD):
         faulthandler.unregister(number)
+    with suppress(ValueError):
+        signal.signal(GENTLY, signal.SIG_IGN)
     os.close(file)
 
 
 def main_frames(dump: str) -> list[Frame]:
     """The main thread's frames, innermost first. A dump lists that thread last."""
     found = _FRAME.findall(dump.rpartition("(most recent call first):")[2])
-    return [Frame(filename, int(line), function) for filename, line, function in found]
+    return [
+        Frame(filename, int(line), function)
+        for filename, line, function in found
+        if filename != __file__
+    ]
 
 
 def telling_line(frames: list[Frame]) -> str:
@@ -71,7 +91,7 @@ def telling_line(frames: list[Frame]) -> str:
 def direct_collective(frames: list[Frame]) -> str | None:
     """The torch.distributed function that user code is in, which d2lite has no record of."""
     calls = [frame.function for frame in frames if frame.filename.endswith("distributed_c10d.py")]
-    return calls[-1] if calls else None
+    return calls[-1] if calls and _COLLECTIVE.fullmatch(calls[-1]) else None
 
 
 def is_at_debugger_prompt(frames: list[Frame]) -> bool:
