@@ -13,7 +13,7 @@ from .commands import run, start
 class Machine:
     def __init__(self, name, address, folder, pid):
         self.name, self.address, self.folder, self.pid = name, address, folder, pid
-        self.env = {"TMPDIR": folder}
+        self.env = {"TMPDIR": folder, "OMP_NUM_THREADS": 1}  # the machines share their cores
         self._entrance = f"nsenter --target {pid} --net --uts --mount --pid --wd={folder}"
 
     def start(self, *parts, env=None):

@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 from d2lite.cli import check, predict, train
+from d2lite.data.images import image_size
 from d2lite.engine import config_from_args, default_argument_parser
 from d2lite.utils.errors import JobFailed
 from tools.chaos.faulty_job import TINY_RECIPE
@@ -62,7 +62,7 @@ def test_train_then_evaluate_then_predict(shapes):
         predict.main(["output/model_final.pth", "photos", "--score-threshold", "0"])
     written = json.loads(Path("predictions/predictions.json").read_text())
     assert (len(written["images"]), len(written["annotations"])) == (5, 25)
-    assert Image.open("predictions/0001.jpg").size == Image.open("photos/0001.png").size
+    assert image_size("predictions/0001.jpg") == image_size("photos/0001.png")
     with refused("would replace"):
         predict.main(["output/model_final.pth", "photos", "--output", "photos"])
 
@@ -81,16 +81,14 @@ def test_data_alone_picks_a_recipe(has_masks, shapes, capsys):
 def test_check_shows_classes_sizes_and_shared_images(shapes, capsys):
     shutil.copytree(shapes, "set")
     twin = next(
-        p
-        for p in Path("set/train").iterdir()
-        if Image.open(p).size == Image.open("set/val/0001.png").size
+        p for p in Path("set/train").iterdir() if image_size(p) == image_size("set/val/0001.png")
     )
     shutil.copy(twin, "set/val/0001.png")
     check.main(["set"])
     output = capsys.readouterr().out
     for text in ("set@train: 14 images", "triangle", "nearest anchor", "1 image in two splits"):
         assert text in output
-    assert Image.open("output/check.jpg").size == (1920, 1440)
+    assert image_size("output/check.jpg") == (1920, 1440)
 
 
 def test_a_mistake_gets_one_message_and_status_2():

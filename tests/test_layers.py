@@ -10,6 +10,7 @@ import torchvision
 
 from d2lite.engine import DefaultTrainer
 from d2lite.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, roi_align
+from d2lite.layers.conv import in_fast_layout
 from d2lite.structures.rle import decode_rle
 from d2lite.structures.roi_masks import PendingMasks
 from d2lite.utils import comm
@@ -103,3 +104,33 @@ def test_the_sparse_heads_give_the_dense_gradients(cfg):
         )
     assert dense.roi_heads.mask_head.predictor in calls
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "route"),
+    [
+        ((2, 128, 37, 122), 3, 1, "Winograd"),
+        ((9, 128, 14, 14), 3, 1, "Winograd"),
+        ((1, 128, 32, 32), 3, 1, "Winograd"),
+        ((0, 128, 14, 14), 3, 1, "Convolution"),
+        ((1, 128, 5, 6), 3, 1, "Clone"),
+        ((4, 2, 13, 16), 1, 2, "Convolution"),
+    ],
+)
+def test_each_way_to_convolve_equals_the_exact_one(shape, kernel, stride, route):
+    conv = Conv2d(shape[1], shape[1] + 2, kernel, stride, kernel // 2)
+    x = in_fast_layout(torch.randn(shape))
+    assert conv(x).grad_fn.name().startswith(route)
+
+    def ours(x, weight, bias):
+        return torch.func.functional_call(conv, {"weight": weight, "bias": bias}, x).mul_(2)
+
+    def exact(*inputs):
+        return F.conv2d(*(each.double() for each in inputs), stride, kernel // 2).float() * 2
+
+    (y, gradients), (exact_y, exact_gradients) = (
+        with_gradients(each, x, conv.weight.detach(), conv.bias.detach()) for each in (ours, exact)
+    )
+    for got, wanted in zip((y, *gradients[:2]), (exact_y, *exact_gradients)):
+        assert (got - wanted).norm() <= 1e-5 * wanted.norm()
+    torch.testing.assert_close(gradients[2], exact_gradients[2], rtol=1e-4, atol=1e-3)

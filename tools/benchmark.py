@@ -139,11 +139,15 @@ def first_step(library: Library, folders: Folders) -> Work:
     demo = flatten(to_dict(model_zoo.get_config("demo/shapes.yaml")))
     shared = {key: demo.get(key, 3) for key in flatten(Library("detectron2").config.get_cfg())}
     shared |= {"DATASETS.TRAIN": ["train"], "DATASETS.TEST": ["val"], "MODEL.DEVICE": "cpu"}
+    # Detectron2 builds a ResNet-18 only at its usual width, and its FPN needs all four stages.
+    stages = ["res2", "res3", "res4", "res5"]
+    shared |= {"MODEL.RESNETS.OUT_FEATURES": stages, "MODEL.FPN.IN_FEATURES": stages}
+    shared |= {f"MODEL.RESNETS.{stage}_OUT_CHANNELS": 64 for stage in ("STEM", "RES2")}
     shared["OUTPUT_DIR"] = str(folders.scratch / library.name)
     settings = json.dumps([item for pair in shared.items() for item in pair])
     script = FIRST_STEP.format(library=library.name)
     command = [sys.executable, "-c", script, str(folders.scratch), settings]
-    return lambda: subprocess.run(command, check=True, capture_output=True)
+    return lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 # With how often each is timed in a process, after one run to warm up. 0 times that first run.
@@ -176,6 +180,7 @@ def compare(prepare: Any, folders: Folders, rounds: int) -> list[Any]:
             timings, peaks[library] = process.submit(measure, prepare, library, folders).result()
         seconds[library] += timings
     theirs, ours = map(statistics.median, seconds.values())
+    print(f"{prepare.__name__}: {theirs / ours:.2f}", file=sys.stderr)
     return [prepare.__name__, theirs, ours, theirs / ours, *map(round, peaks.values())]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..utils.errors import UserError, some_of, suggest
 
+NAMELESS = "object"  # the one class of labels that name none. It matches any other single class
 _BACKGROUND_NAMES = ("background", "bg")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..utils.catalog import DatasetCatalog, DatasetDict, Metadata, MetadataCatalog
 from ..utils.errors import UserError, count_of
 from ..utils.logger import log_first_n
-from .classes import ids_in_order, match_classes, placeholders
+from .classes import NAMELESS, ids_in_order, match_classes, placeholders
 from .cleaning import Cleaner, Report
 from .common import DatasetFromList
 from .sharing import once_per_machine
@@ -188,7 +188,7 @@ def _with_classes(dataset: CleanDataset, wanted: Sequence[str]) -> CleanDataset:
     wanted, counts = tuple(wanted), dataset.census.objects_by_class
     if wanted == dataset.classes:
         return dataset
-    own = dataset.classes
+    own = wanted if dataset.classes == (NAMELESS,) and len(wanted) == 1 else dataset.classes
     if not dataset.has_class_names or wanted == tuple(map(str, range(len(wanted)))):
         own = wanted[: len(own)] + own[len(wanted) :]  # one side has only numbers to go by
     mapping = match_classes(dataset.name, own, wanted, counts)

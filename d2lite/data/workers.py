@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..utils import comm
-from ..utils.env import usable_cores
+from ..utils.env import keep_freed_memory, usable_cores
 from ..utils.errors import D2liteError
 from ..utils.logger import log_first_n
 
@@ -75,6 +75,10 @@ def _tasks_from(fetch: bytes, shares_memory: bool) -> _Tasks:
     return _Tasks(pickle.loads(fetch), shares_memory)
 
 
+def _prepare_worker(_index: int) -> None:
+    keep_freed_memory()
+
+
 def as_is(value: Any) -> Any:
     return value
 
@@ -89,6 +93,7 @@ def fetch_in_workers(fetch: Callable[[Any], Any], tasks: Any, num_workers: int) 
         sampler=tasks,
         collate_fn=as_is,
         num_workers=workers,
+        worker_init_fn=_prepare_worker,
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=torch.cuda.is_initialized(),
         generator=torch.Generator(),  # or starting it would draw from the global one

@@ -52,7 +52,9 @@ class DefaultPredictor:
     def __call__(self, original_image: np.ndarray | StrPath) -> dict[str, Any]:
         """{"instances": detections} for a file, or an (H, W, 3) array in BGR, like OpenCV's."""
         image = self._in_input_format(original_image)
-        resized = self.aug.get_transform(image).apply_image(image)
+        resize = self.aug.get_transform(image).apply_image
+        # Pillow copies an array whose channels run backwards slowly, so it gets them as stored.
+        resized = resize(image[:, :, ::-1])[:, :, ::-1] if image.strides[2] < 0 else resize(image)
         pixels = torch.from_numpy(np.array(resized.transpose(2, 0, 1), order="C"))
         return self.model([{"image": pixels, "height": image.shape[0], "width": image.shape[1]}])[0]
 

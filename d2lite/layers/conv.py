@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from . import init
+from . import init, winograd
 from .norm import FrozenBatchNorm2d, Norm, get_norm
 
 
@@ -26,15 +27,27 @@ class Conv2d(nn.Conv2d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias, norm = self.weight, self.bias, self.norm
-        if type(norm) is FrozenBatchNorm2d:
-            # Scaling the weights saves two passes over the much larger output.
+        if type(norm) is FrozenBatchNorm2d and (not input.is_cpu or input.numel() > weight.numel()):
+            # Scaling the weights saves passes over the output, which is usually much larger.
             scale, shift = norm.scale_and_shift()
             bias = shift if bias is None else shift + bias * scale
-            x = self._conv_forward(input, weight * scale[:, None, None, None], bias)
+            x = self._convolve(input, weight * scale[:, None, None, None], bias)
         else:
-            x = self._conv_forward(input, weight, bias)
+            x = self._convolve(input, weight, bias)
             x = x if norm is None else norm(x)
         return x if self.activation is None else self.activation(x)
+
+    def _convolve(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        if x.is_cpu and x.dim() == 4 and self.groups == 1 and self.padding_mode == "zeros":
+            if (self.kernel_size, self.stride, self.padding) == ((1, 1), (2, 2), (0, 0)):
+                # With few channels, oneDNN's own strided backward pass corrupts the heap.
+                return F.conv2d(in_fast_layout(x[:, :, ::2, ::2]), weight, bias)
+            is_plain = self.stride == self.padding == self.dilation == (1, 1)
+            if is_plain and winograd.is_faster(x, weight):
+                return winograd.Winograd.apply(x, weight, bias)
+            if weight.numel() > 4 * x.numel() > 0:  # reordering the input is then the lesser cost
+                return in_fast_layout(self._conv_forward(x.contiguous(), weight, bias))
+        return self._conv_forward(x, weight, bias)
 
 
 def conv_norm(

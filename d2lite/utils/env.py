@@ -1,5 +1,6 @@
 """Seeding, and facts about the running process."""
 
+import ctypes
 import hashlib
 import os
 import random
@@ -14,6 +15,9 @@ import torch
 __all__ = ["TORCH_VERSION", "seed_all_rng"]
 
 TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def derive_seed(*parts: object) -> int:
@@ -59,6 +63,14 @@ def default_device() -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Faulting their pages in afresh costs a fifth of a CPU step."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not is_tuned and mallopt(_M_MMAP_THRESHOLD, 2**28):
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def is_interactive() -> bool:

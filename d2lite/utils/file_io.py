@@ -117,4 +117,5 @@ class _DownloadHandler(PathHandler):
 
 
 PathManager = PathManagerBase()
+PathManager.set_logging(False)  # iopath 0.1.9's telemetry prints a traceback
 PathManager.register_handler(_DownloadHandler())

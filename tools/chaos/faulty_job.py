@@ -40,8 +40,12 @@ class FaultyTrainer(DefaultTrainer):
         self._fault = fault if fault and fault.rank == comm.get_rank() else None
         self._samples_mapped = 0
         super().__init__(cfg)
-        self.model.register_forward_hook(self._after_forward)
         self.register_hooks([CallbackHook(after_step=lambda trainer: trainer.reach("hook"))])
+        if self._fault:
+            self.model.register_forward_hook(self._after_forward)
+            getattr(self.model, "module", self.model).roi_heads.register_forward_hook(
+                self._in_heads
+            )
 
     def build_train_loader(self, cfg: CfgNode) -> Any:  # type: ignore[override]
         mapper = NoisyMapper(cfg, True)
@@ -61,7 +65,6 @@ class FaultyTrainer(DefaultTrainer):
         super().before_train()
         if self._fault and self._fault.place == "save":
             os.fsync = lambda _: self.reach("save")  # the file is written, but not yet renamed
-        getattr(self.model, "module", self.model).roi_heads.register_forward_hook(self._in_heads)
 
     def _in_heads(self, heads: torch.nn.Module, *_: Any) -> None:
         self.reach("forward" if heads.training else "evaluation")

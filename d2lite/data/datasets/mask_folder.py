@@ -11,6 +11,7 @@ import numpy as np
 
 from ...structures.rle import encode_rle
 from ...utils.errors import UserError
+from ..classes import NAMELESS
 from ..cleaning import Report
 from ..images import IMAGE_SUFFIXES, open_image
 from ..sources import (
@@ -77,7 +78,7 @@ class MaskFolderReader(DatasetReader):
                 raise UserError(f"{file} has no image of the same name in {images}.")
             ids = _read_ids(file)
             record["height"], record["width"] = ids.shape
-            name = "object" if file.parent == masks else file.parent.name
+            name = NAMELESS if file.parent == masks else file.parent.name
             record["annotations"] += [
                 {"category": name, "segmentation": rle} for rle in _objects(file, ids)
             ]

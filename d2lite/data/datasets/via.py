@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import UserError, some_of
+from ..classes import NAMELESS
 from ..cleaning import BadValue, Report, to_numbers
 from ..sources import DATASET_READER_REGISTRY, WHOLE, DatasetReader, RawDataset, split_named_in
 from .files import (
@@ -19,7 +20,6 @@ from .files import (
 )
 
 _CLASS_ATTRIBUTES = ("class", "label", "category", "name", "type", "object")
-_NAMELESS = "object"
 
 
 @DATASET_READER_REGISTRY.register()
@@ -66,7 +66,7 @@ def _class_attribute(regions: list[dict[str, Any]]) -> str | None:
 
 def _class_name(region: dict[str, Any], attribute: str | None) -> str:
     if attribute is None:
-        return _NAMELESS
+        return NAMELESS
     value = (region.get("region_attributes") or {}).get(attribute, "")
     chosen = (
         [name for name, is_on in value.items() if is_on] if isinstance(value, dict) else [value]

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...config import CfgNode
 from ...structures import ImageList, Instances
+from ...utils.env import keep_freed_memory
 from ...utils.errors import UserError
 from ...utils.registry import Registry
 from ..backbone import Backbone
@@ -26,6 +27,8 @@ def build_model(cfg: CfgNode) -> nn.Module:
             f"MODEL.DEVICE is {cfg.MODEL.DEVICE}, but PyTorch sees no GPU here.\n"
             "To run on the CPU, add: MODEL.DEVICE cpu"
         )
+    if device.type == "cpu":
+        keep_freed_memory()
     return META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)(cfg).to(device)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...config import CfgNode, configurable
-from ...layers import RunningAverage, ShapeSpec, batched_nms, cat, get_norm, init
+from ...layers import Conv2d, RunningAverage, ShapeSpec, batched_nms, cat, get_norm, init
 from ...layers.norm import Norm
 from ...structures import Boxes, Instances, pairwise_iou
 from ...utils import vision_ops
@@ -28,7 +28,7 @@ __all__ = ["RetinaNet", "RetinaNetHead"]
 
 
 def _conv3x3(in_channels: int, out_channels: int) -> nn.Conv2d:
-    return init.normal(nn.Conv2d(in_channels, out_channels, 3, padding=1), std=0.01)
+    return init.normal(Conv2d(in_channels, out_channels, 3, padding=1), std=0.01)
 
 
 def _tower(widths: Sequence[int], norm: Norm) -> nn.Sequential:

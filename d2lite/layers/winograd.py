@@ -1,0 +1,105 @@
+"""3x3 convolution on the CPU by Winograd's method, with a quarter of the multiplications.
+
+Each 6x6 tile of the input, and each kernel, is taken as a polynomial and evaluated at 36 points.
+There the convolution is one matrix product over the channels for each point, and interpolating
+gives a 4x4 tile of the output. See Lavin and Gray, "Fast Algorithms for Convolutional Neural
+Networks". Tensors here are (N, H, W, C).
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity. These round less than whole numbers do
+_VALUES_AT_ONCE = 2**17  # per point. It keeps the intermediate results in the cache
+
+
+def _powers(count: int) -> np.ndarray:
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+def _on_both_axes(matrix: np.ndarray) -> torch.Tensor:
+    return torch.tensor(np.kron(matrix, matrix), dtype=torch.float32, device="cpu").contiguous()
+
+
+_FROM_INPUT = _on_both_axes(np.linalg.inv(_powers(6)).T)  # (36, 36)
+_FROM_KERNEL = _on_both_axes(_powers(3))  # (36, 9)
+_FROM_OUTPUT = _on_both_axes(_powers(4))  # (36, 16)
+
+
+def _padded(x: torch.Tensor, margin: int) -> torch.Tensor:
+    """To whole tiles, and with a margin all round."""
+    below, right = (-side % 4 + margin for side in x.shape[1:3])
+    return F.pad(x, (0, 0, margin, right, margin, below)) if below or right else x
+
+
+def _tiles(x: torch.Tensor, side: int, channels: int) -> Iterator[torch.Tensor]:
+    """(side, side, images, rows, columns, C) views, as many at once as suits `channels`."""
+    tiles = x.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
+    rows, columns = tiles.shape[3:5]
+    most_rows = max(_VALUES_AT_ONCE // (channels * columns), 1)
+    for images in tiles.split(max(most_rows // rows, 1), dim=2):
+        yield from images.chunk(-(-rows // most_rows), dim=3)
+
+
+def _tile_pairs(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Tiles of the input, with those of the padded output that they make."""
+    return zip(_tiles(_padded(x, 1), 6, x.shape[-1]), _tiles(y, 4, x.shape[-1]))
+
+
+def _at_points(transform: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+    """(36, tiles, C)."""
+    return (transform @ tiles.reshape(transform.shape[1], -1)).view(36, -1, tiles.shape[-1])
+
+
+def _convolve(x: torch.Tensor, kernels: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`kernels` is (3, 3, in, out)."""
+    images, height, width, _ = x.shape
+    weights = _at_points(_FROM_KERNEL, kernels)
+    y = x.new_empty(images, height + -height % 4, width + -width % 4, kernels.shape[-1])
+    for source, target in _tile_pairs(x, y):
+        products = _at_points(_FROM_INPUT, source) @ weights
+        values = (_FROM_OUTPUT.T @ products.flatten(1)).view(target.shape)
+        torch.add(values, 0 if bias is None else bias, out=target)
+    return y[:, :height, :width].contiguous()
+
+
+def _kernel_gradient(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    channels = x.shape[-1]
+    total = x.new_zeros(36, gradient.shape[-1], channels)
+    for source, target in _tile_pairs(x, _padded(gradient, 0)):
+        total.baddbmm_(_at_points(_FROM_OUTPUT, target).mT, _at_points(_FROM_INPUT, source))
+    return (total.flatten(1).T @ _FROM_KERNEL).view(-1, channels, 3, 3)
+
+
+def is_faster(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """For (N, C, H, W). Few channels or few pixels do not repay the transforms."""
+    is_eager_float32 = x.dtype == torch.float32 and not (
+        torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    )
+    is_large = min(weight.shape[:2]) >= 128 and x[:, 0].numel() >= max(4 * x.shape[1], 1000)
+    return is_eager_float32 and weight.shape[2:] == (3, 3) and is_large
+
+
+class Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        y = _convolve(x.permute(0, 2, 3, 1), weight.permute(2, 3, 1, 0), bias)
+        return y.permute(0, 3, 1, 2).detach()  # as a view, it could not be changed in place
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        gradient, needs = gradient.permute(0, 2, 3, 1).contiguous(), ctx.needs_input_grad
+        turned = weight.flip(2, 3).permute(2, 3, 0, 1)
+        return (
+            _convolve(gradient, turned, None).permute(0, 3, 1, 2) if needs[0] else None,
+            _kernel_gradient(x.permute(0, 2, 3, 1), gradient) if needs[1] else None,
+            gradient.sum((0, 1, 2)) if needs[2] else None,
+        )
