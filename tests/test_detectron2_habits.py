@@ -18,6 +18,7 @@ from d2lite.data import detection_utils as utils
 from d2lite.data import transforms as T
 from d2lite.data.datasets import register_coco_instances
 from d2lite.data.loading import load_dataset
+from d2lite.data.samplers import TrainingSampler
 from d2lite.engine import DefaultPredictor, DefaultTrainer, HookBase, SimpleTrainer, hooks
 from d2lite.evaluation import COCOEvaluator, inference_on_dataset
 from d2lite.modeling import build_model
@@ -174,10 +175,11 @@ def test_an_own_loader_says_what_it_gives_up(cfg):
 def test_simple_trainer_takes_any_model():
     class Fit(torch.nn.Linear):
         def forward(self, x):
-            return {"loss": (super().forward(x) - 3).square().sum()}
+            return {"loss": (super().forward(x) - 3).square().sum(), "nothing": 0.0}
 
     model = Fit(1, 1)
-    trainer = SimpleTrainer(model, [torch.zeros(1)] * 40, torch.optim.SGD(model.parameters(), 0.2))
+    loader = torch.utils.data.DataLoader(torch.zeros(2, 1), sampler=TrainingSampler(2))
+    trainer = SimpleTrainer(model, loader, torch.optim.SGD(model.parameters(), 0.2))
     trainer.register_hooks([hooks.IterationTimer()])
     trainer.train(0, 40)
     assert model.bias.item() == pytest.approx(3)

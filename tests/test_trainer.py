@@ -1,14 +1,17 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from d2lite.data import DatasetMapper, build_detection_test_loader
 from d2lite.engine import CallbackHook, DefaultTrainer, HookBase
+from d2lite.engine.gpu_fence import GpuFence
+from d2lite.engine.preflight import take_device
 from d2lite.engine.summary import mention_idle_gpus
 from d2lite.evaluation import DatasetEvaluator, validation_loss
-from d2lite.utils import comm
+from d2lite.utils import comm, progress
 from d2lite.utils.errors import JobFailed
 from tools.chaos.faults import Fault
 from tools.chaos.faulty_job import FaultyTrainer
@@ -262,3 +265,26 @@ def test_idle_gpus_are_mentioned(log, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     mention_idle_gpus("cuda", ["train.py"])
     assert "uses 1 of 4 GPUs" in log.text
+
+
+def test_one_named_gpu_is_refused_for_several_workers(on_ranks):
+    def take():
+        with mock.patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: 1):
+            take_device("cuda:0")
+
+    with refused("each worker has a GPU of its own"):
+        on_ranks(2, take)
+
+
+def test_a_wait_for_a_gpus_all_reduce_is_on_the_record(on_ranks):
+    """With a pretended CUDA: this shows what the watchdog would see, and no more."""
+
+    def wait():
+        seen, stream, fence = [], mock.Mock(), GpuFence()
+        stream().record_event().synchronize = lambda: seen.append(progress.current.collective)
+        with mock.patch.multiple(torch.cuda, is_initialized=lambda: True, current_stream=stream):
+            fence.after_backward()
+            fence.wait_for_gradients()
+        return seen
+
+    assert on_ranks(2, wait) == [["gradient sync"]] * 2

@@ -1,5 +1,6 @@
 """Loader processes: how many, how they start, and how their samples come back."""
 
+import gc
 import logging
 import pickle
 import resource
@@ -76,6 +77,7 @@ def _tasks_from(fetch: bytes, shares_memory: bool) -> _Tasks:
 
 
 def _prepare_worker(_index: int) -> None:
+    gc.freeze()  # collecting the parent's garbage would copy its pages, and could touch CUDA
     keep_freed_memory()
 
 

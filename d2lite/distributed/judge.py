@@ -52,6 +52,9 @@ def verdict_on(reports: Sequence[Report], kind: str, text: str, exit_status: int
 class Judge:
     def __init__(self, stall_timeout_s: float) -> None:
         self._timeout_s = stall_timeout_s
+        # A large job, whose transport is slow to start, gets longer by raising the stall timeout.
+        longest_s = max(PROBE_TIMEOUT_S, stall_timeout_s / 7.5)
+        self._probe_timeout_s = min(longest_s, stall_timeout_s or longest_s)
         self._failed_at: dict[int, float] = {}
         self._has_warned = False
         self._next_notice = 0.0
@@ -121,7 +124,7 @@ class Judge:
     def _stall(self, reports: Sequence[Report]) -> Verdict | None:
         if all(report.progress.phase == PROBING and _is_waiting(report) for report in reports):
             waited_s = min(report.quiet_s for report in reports)
-            if waited_s >= min(PROBE_TIMEOUT_S, self._timeout_s or PROBE_TIMEOUT_S):
+            if waited_s >= self._probe_timeout_s:
                 text = f"the start-up all-reduce did not return in {waited_s:.0f} s.\n{P2P_ADVICE}"
                 return verdict_on(reports, "probe", text)
         if not self._timeout_s or stalled_for(reports) < self._timeout_s:

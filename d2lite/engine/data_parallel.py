@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..layers.norm import BATCH_NORMS
 from ..utils import comm, progress
-
-_GRADIENT_SYNC = "gradient sync"
+from .gpu_fence import GRADIENT_SYNC
 
 
 def create_ddp_model(
@@ -62,12 +61,12 @@ def _reduce_on_the_record(
     """Once the last bucket is on its way, this rank is only waiting for the others."""
     if not bucket.is_last():
         return reduce(None, bucket)
-    progress.note(collective=_GRADIENT_SYNC)
+    progress.note(collective=GRADIENT_SYNC)
     return reduce(None, bucket).then(_end_of_wait)
 
 
 def _end_of_wait(reduced: torch.futures.Future) -> torch.Tensor:
-    if progress.current.collective == _GRADIENT_SYNC:
+    if progress.current.collective == GRADIENT_SYNC:
         progress.note(collective=None)
     return reduced.value()
 

@@ -27,9 +27,7 @@ class LossMonitor:
         self._finding: tuple[int, str] | None = None
 
     def note(self, step: int, losses: dict[str, torch.Tensor], samples: Any) -> None:
-        values = torch.stack(
-            [torch.as_tensor(loss).detach().float().reshape(()) for loss in losses.values()]
-        )
+        values = torch.stack([loss.detach().float().reshape(()) for loss in losses.values()])
         arrived = torch.cuda.Event() if values.is_cuda else None
         values = values.to("cpu", non_blocking=True)
         if arrived is not None:

@@ -13,6 +13,7 @@ from ..utils.errors import Interrupted, UserError
 from ..utils.event_storage import EventStorage
 from .agreement import compare_hook_lists
 from .divergence import LossMonitor
+from .gpu_fence import GpuFence
 from .hooks import HookBase
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class TrainerBase:
     def __init__(self) -> None:
         self.iter = self.start_iter = self.max_iter = self.steps_done = 0
         self._hooks: list[HookBase] = []
-        self._loss_monitor = LossMonitor()
+        self._loss_monitor, self._fence = LossMonitor(), GpuFence()
         self._wants_to_finish = False
         self._saved_state: dict[str, Any] = {}
         self._running_hook = ""
@@ -114,6 +115,7 @@ class TrainerBase:
 
     def flush(self) -> None:
         """Checks every loss so far, and merges the ranks' metrics. A collective."""
+        self._fence.wait_for_everything()
         is_together = self._running_hook not in self._lopsided_hooks
         has_diverged = self._loss_monitor.has_diverged()
         if comm.barrier("flush", has_diverged) if is_together else has_diverged:

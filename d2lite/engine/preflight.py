@@ -4,6 +4,7 @@ import logging
 import tempfile
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from ..checkpoint.file_format import to_plain
@@ -28,6 +29,19 @@ if TYPE_CHECKING:
     from .trainer import DefaultTrainer
 
 logger = logging.getLogger(__name__)
+
+
+def take_device(name: str) -> None:
+    """Makes "cuda:1" the current device, which is the one that is seeded and waited for."""
+    device = torch.device(name)
+    if device.type != "cuda" or device.index is None or not torch.cuda.is_available():
+        return
+    if comm.get_world_size() > 1 and device.index != torch.cuda.current_device():
+        raise UserError(
+            f"MODEL.DEVICE is {name}, but each worker has a GPU of its own.\n"
+            "Use MODEL.DEVICE cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(device)
 
 
 def check_datasets(cfg: CfgNode) -> list[CleanDataset]:

@@ -31,7 +31,8 @@ class _Batches(Iterator[Any]):
 
     def __next__(self) -> Any:
         started = time.perf_counter()
-        self._iterator = self._iterator or iter(self._loader)
+        if self._iterator is None:
+            self._iterator = iter(self._loader)
         with progress.phase(progress.LOADING, has_deadline=True):
             self.latest = next(self._iterator, None)
         if self.latest is None:
@@ -62,6 +63,7 @@ class SimpleTrainer(TrainerBase):
             batch.micro_batches() if isinstance(batch, StepBatch) else [self._as_one_part(batch)]
         )
         self.optimizer.zero_grad()
+        self._fence.wait_for_gradients()  # the last step's, as late as can be
         for part in parts:
             with self._reducing_gradients(part is parts[-1]), self.storage.weighted(part.weight):
                 self._seed_model(part.index)
@@ -71,6 +73,9 @@ class SimpleTrainer(TrainerBase):
                 with self._phase("backward"):
                     # DDP takes the mean over the ranks, where the weighted sum is wanted.
                     self.grad_scaler.scale(total * (part.weight * comm.get_world_size())).backward()
+        self._fence.after_backward()
+        if self.grad_scaler.is_enabled():  # the scaler is about to read them
+            self._fence.wait_for_gradients()
         self.after_backward()
         with self._phase("update"):
             self.grad_scaler.step(self.optimizer)
@@ -134,7 +139,10 @@ class SimpleTrainer(TrainerBase):
                 "in training the model must return a dict of losses. Is it in eval mode?"
             )
         total = sum(named.values())
-        self._loss_monitor.note(self.iter, named, samples)
+        # A head with nothing to learn from may give a plain 0.
+        device = getattr(total, "device", None)
+        on_device = {name: torch.as_tensor(loss, device=device) for name, loss in named.items()}
+        self._loss_monitor.note(self.iter, on_device, samples)
         for name, value in {**named, f"{prefix}total_loss": total}.items():
             self.storage.put_scalar(name, value)
         return total

@@ -58,6 +58,7 @@ class DefaultTrainer(SimpleTrainer):
 
     def __init__(self, cfg: CfgNode) -> None:
         ensure_logger()
+        preflight.take_device(cfg.MODEL.DEVICE)
         mention_idle_gpus(cfg.MODEL.DEVICE, sys.argv)
         check_same_everywhere("config", shared_settings(cfg))
         with sharing_datasets(), reading_once():

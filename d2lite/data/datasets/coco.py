@@ -62,7 +62,7 @@ class CocoReader(DatasetReader):
             )
         with reading(location, "categories"):
             categories = _sorted_categories(content.get("categories") or [])
-            names = [str(each.get("name", each["id"])) for each in categories]
+            names = [str(each.get("name") or each["id"]).strip() for each in categories]
             parents = {
                 str(each.get("supercategory"))
                 for each, name in zip(categories, names)
