@@ -101,9 +101,15 @@ def set_all(labels, **values):
         each.update(values)
 
 
+def write_corners(labels):
+    for box in (each["bbox"] for each in labels["annotations"]):
+        box[2:] = box[0] + box[2], box[1] + box[3]
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
+        (write_corners, "corners and sizes are swapped"),
         (lambda c: c["images"][1].update(id=1), "0001.png and 0002.png both have the id 1"),
         (lambda c: c["annotations"][2].update(category_id=9), r"annotations\[2\].*is 9"),
         (lambda c: c["annotations"][0].update(bbox=[1, 2]), "0001.png: object 1: its bbox"),

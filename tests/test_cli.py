@@ -56,6 +56,13 @@ def test_train_then_evaluate_then_predict(shapes):
     evaluated = train.main(["--eval-only", "MODEL.WEIGHTS", "output/model_final.pth"])
     assert evaluated["bbox"] == pytest.approx(trained["bbox"], nan_ok=True)
 
+    whole = train.main(
+        f"--eval-only --data {shapes}/val.json MODEL.WEIGHTS output/model_final.pth".split()
+    )
+    assert whole["bbox"] == pytest.approx(trained["bbox"], nan_ok=True)
+    train.main(["--resume", "SOLVER.MAX_ITER", "31"])
+    assert "Resuming at step 30" in Path("output/log.txt").read_text()
+
     shutil.copytree(shapes / "val", "photos")
     Path("photos/broken.jpg").write_text("not a picture")
     with pytest.raises(JobFailed, match="1 image could not be read"):

@@ -79,6 +79,7 @@ def test_a_misspelt_assignment_is_refused_but_a_projects_own_key_is_not():
     with refused("Did you mean cfg.MODEL.WEIGHTS"):
         cfg.MODEL_WEIGHTS = "a.pth"
     cfg.MODEL.MY_HEAD = CfgNode({"WIDTH": 1.5})
+    cfg.MODEL.RESNEST, cfg.SOLVER.BASE_LR_D = CfgNode(), 0.1
     cfg.SOLVER.MY_SWITCH = False
     cfg.merge_from_list(["MODEL.MY_HEAD.WIDTH", "2", "SOLVER.MY_SWITCH", "yes"])
     assert (cfg.MODEL.MY_HEAD.WIDTH, cfg.SOLVER.MY_SWITCH) == (2.0, True)
@@ -126,6 +127,10 @@ def test_a_recipe_survives_a_dump(recipe):
     assert from_yaml(cfg.dump()) == cfg
 
 
+def test_a_base_may_be_a_shipped_recipe():
+    assert from_yaml("_BASE_: demo/shapes.yaml").SOLVER.MAX_ITER == 400
+
+
 def test_configurable_takes_a_config_or_arguments():
     class Head:
         @configurable
@@ -159,3 +164,5 @@ def test_a_command_is_understood_as_meant(command, meant):
 def test_an_unknown_flag_gets_the_nearest():
     with refused("Did you mean '--num-gpus'"):
         default_argument_parser().parse_args(["--gpus", "2"])
+    with refused("Write: SOLVER.EPOCHS VALUE"):
+        default_argument_parser().parse_args(["--epochs", "2"])

@@ -24,6 +24,7 @@ from d2lite.evaluation import COCOEvaluator, inference_on_dataset
 from d2lite.modeling import build_model
 from d2lite.solver import build_lr_scheduler, build_optimizer
 from d2lite.utils import comm
+from d2lite.utils.colormap import random_color
 from d2lite.utils.events import CommonMetricPrinter, EventStorage, JSONWriter
 from d2lite.utils.visualizer import ColorMode, Visualizer
 
@@ -57,6 +58,51 @@ def test_the_usual_fine_tuning_script(cfg, shapes):
         predictor.model, build_detection_test_loader(cfg, "my_val"), evaluator
     )
     assert list(results) == ["bbox", "segm"] and Path("scores/coco_instances_results.json").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "checkpoint.detection_checkpoint import DetectionCheckpointer",
+        "config.config import CfgNode",
+        "data.datasets.pascal_voc import register_pascal_voc",
+        "data.datasets.register_coco import register_coco_instances",
+        "data.samplers.distributed_sampler import TrainingSampler",
+        "data.transforms.augmentation_impl import RandomFlip",
+        "data.transforms.transform import ResizeTransform",
+        "engine.launch import launch",
+        "layers.batch_norm import get_norm",
+        "layers.blocks import CNNBlockBase",
+        "layers.mask_ops import paste_masks_in_image",
+        "layers.nms import nms",
+        "layers.wrappers import Conv2d",
+        "modeling.backbone.backbone import Backbone",
+        "modeling.backbone.build import build_backbone",
+        "modeling.meta_arch.build import build_model",
+        "modeling.proposal_generator.build import build_proposal_generator",
+    ],
+)
+def test_a_deep_import_path(line):
+    imported = {}
+    exec(f"from d2lite.{line}", imported)
+    assert callable(imported[line.split()[-1]])
+
+
+def test_an_absent_evaluator_can_be_imported_but_not_used():
+    from d2lite.evaluation import LVISEvaluator
+
+    with refused("d2lite has no LVISEvaluator"):
+        LVISEvaluator("my_set")
+
+
+def test_the_visualizers_shapes_land_where_they_are_put():
+    drawer = Visualizer(torch.zeros(50, 50, 3), scale=2)
+    drawer.draw_circle((10, 10), "r")
+    drawer.draw_line([0, 50], [20, 20], "tab:blue", linewidth=2)
+    drawer.draw_polygon([[30, 30], [45, 30], [45, 45]], random_color(rgb=True, maximum=1), alpha=1)
+    image = drawer.get_output().get_image()
+    assert (image[20, 20].tolist(), image[40, 70].tolist()) == ([255, 0, 0], [0, 0, 255])
+    assert image[66, 84].max() == 255 and not image[84, 66].any()
 
 
 def own_mapper(record):

@@ -1,14 +1,18 @@
 """Each model family learns the shapes, and resumes as the same run."""
 
 import json
+import sys
 
 import pytest
 import torch
+import torchvision
 
 from d2lite import model_zoo
 from d2lite.data.shapes import draw_shapes
+from d2lite.engine import DefaultTrainer
 from d2lite.model_zoo.zoo import recipes
 from d2lite.modeling import build_backbone, build_model
+from d2lite.utils.events import EventStorage
 
 from .helpers import assert_same_weights, train, with_options, write_json
 
@@ -55,6 +59,21 @@ def test_a_family_resumes_bit_for_bit(family, cfg, on_ranks, tmp_path):
         on_ranks(2, train, cfg, "TEST.LOSS_PERIOD 3", resume=True, crash_at=crash_at)
     on_ranks(2, train, cfg, f"OUTPUT_DIR {tmp_path}/whole")
     assert_same_weights(cfg.OUTPUT_DIR, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_tensor_is_made_on_the_default_device(family, cfg, monkeypatch):
+    """On a GPU such a tensor would be on the wrong device. Here it lands on "meta", and fails."""
+    trainer = DefaultTrainer(with_options(cfg, FAMILIES[family]))
+    batch = next(iter(trainer.data_loader))
+    as_on_a_gpu = torchvision.ops.roi_align
+    monkeypatch.setattr(sys.modules["d2lite.layers.roi_align"], "roi_align", as_on_a_gpu)
+    with torch.device("meta"), EventStorage():
+        loss = sum(trainer.model(batch).values())
+        loss.backward()
+        found = trainer.model.eval()(batch)[0]["instances"].get_fields()
+    assert loss.item() > 0
+    assert all(field.device.type == "cpu" for field in found.values())
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "swin_tiny_patch4_window7_224"])

@@ -19,7 +19,6 @@ from d2lite.checkpoint import DetectionCheckpointer
 from d2lite.checkpoint.foreign import read_weights
 from d2lite.data.detection_utils import read_image
 from d2lite.engine import DefaultPredictor, DefaultTrainer
-from d2lite.evaluation import inference_on_dataset
 from d2lite.modeling import build_model
 from d2lite.utils import file_io
 
@@ -57,7 +56,7 @@ def test_weights_that_do_not_fit_are_an_error_in_inference(options, message, cfg
     model = DefaultTrainer.build_model(cfg)
     DetectionCheckpointer(model).load(weights)
     with refused(message):
-        inference_on_dataset(model, [], None)
+        model.eval()([{"image": torch.zeros(3, 32, 32)}])
 
 
 def test_another_class_count_restarts_only_the_class_shaped_layers(cfg, weights, log):
@@ -69,6 +68,16 @@ def test_another_class_count_restarts_only_the_class_shaped_layers(cfg, weights,
     assert {name.rpartition(".")[2] for name in fresh} == {"cls_score", "bbox_pred", "predictor"}
     [line] = log.messages
     assert "3 layers start afresh" in line
+
+
+def test_fine_tuning_on_other_classes_evaluates_once_it_has_trained(cfg, weights):
+    classes = "MODEL.CLASS_NAMES circle,square,triangle,star"
+    assert "AP-star" in train(cfg, f"{classes} MODEL.WEIGHTS {weights} OUTPUT_DIR tuned")["segm"]
+
+
+def test_weights_that_were_never_loaded_get_a_warning(cfg, log):
+    DefaultTrainer(with_options(cfg, "MODEL.WEIGHTS a.pth SOLVER.MAX_ITER 1")).train()
+    assert "Call trainer.resume_or_load()" in log.text
 
 
 def test_a_torchvision_resnet_gives_the_same_features():

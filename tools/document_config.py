@@ -13,7 +13,7 @@ INTRODUCTION = """\
 
 Set a key in a YAML file, on the command line as `KEY VALUE` or `KEY=VALUE`, or by assignment in
 Python. A value is converted to its key's type, so `9e4`, `true`, `640` for a list and an unquoted
-`[1, 2, 3]` all work. A file inherits from another with `_BASE_: other.yaml`.
+`[1, 2, 3]` all work. A file inherits with `_BASE_`, from a file beside it or a shipped recipe.
 
 Reading a file runs no code. One that nests more than 50 levels, or whose aliases expand to more
 than 200,000 values, is refused."""

@@ -2,13 +2,13 @@
 
 import logging
 import re
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..utils.dry_run import is_dry_run
 from ..utils.errors import UserError, count_of, some_of
 from .foreign import StateDict, Weights, with_resnet_names
 
@@ -47,9 +47,7 @@ class _Fit:
         if self.prefix:
             advice = "They are a backbone alone. Check MODEL.RESNETS; and to predict, train first."
         elif self.reshaped and all(map(_CLASS_SHAPED.search, self.reshaped)):
-            advice = (
-                "They have another number of classes. Leave NUM_CLASSES out, or set it to theirs."
-            )
+            advice = "They have another number of classes. Set NUM_CLASSES to theirs."
         return UserError(
             f"the weights {self.source} do not fit the model.{self.problems()}\n{advice}"
         )
@@ -106,9 +104,13 @@ def load_weights(model: nn.Module, weights: Weights, strict: bool) -> None:
     elif fit.problems():
         _report_model(fit)
     model.load_state_dict(fit.loaded, strict=False)
-    _unready.pop(model, None)
+    for key, hook in list(model._forward_pre_hooks.items()):
+        if isinstance(hook, _UntrainedGuard):
+            del model._forward_pre_hooks[key]
     if fresh := [name for name in (*fit.missing, *fit.reshaped) if name.endswith("weight")]:
-        _unready[model] = (fit.error(), fresh, _checksum(model, fresh))
+        model.register_forward_pre_hook(
+            _UntrainedGuard(fit.error(), fresh, _checksum(model, fresh))
+        )
 
 
 def _report_backbone(fit: _Fit) -> None:
@@ -143,12 +145,6 @@ def _report_model(fit: _Fit) -> None:
     )
 
 
-# Models that got only some of their weights, with a checksum that shows whether they trained since.
-_unready: weakref.WeakKeyDictionary[nn.Module, tuple[UserError, list[str], float]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
 def _checksum(model: nn.Module, names: list[str]) -> float:
     tensors = model.state_dict()
     return sum(
@@ -156,11 +152,17 @@ def _checksum(model: nn.Module, names: list[str]) -> float:
     )
 
 
-def check_ready_for_inference(model: nn.Module) -> None:
-    """Raises if a lenient load left layers at random values, and nothing has trained them."""
-    model = unwrapped(model)
-    if model in _unready:
-        error, fresh, checksum = _unready[model]
-        if _checksum(model, fresh) == checksum:
-            raise error
-        del _unready[model]
+@dataclass
+class _UntrainedGuard:
+    """Refuses inference while the layers that a lenient load left random are as they were."""
+
+    error: UserError
+    fresh: list[str]
+    checksum: float
+
+    def __call__(self, model: nn.Module, _inputs: object) -> None:
+        if model.training or not self.fresh or is_dry_run():
+            return
+        if _checksum(model, self.fresh) == self.checksum:
+            raise self.error
+        self.fresh = []

@@ -61,9 +61,8 @@ def read_weights(source: StrPath) -> Weights:
         os.path.expanduser(source).removesuffix("?matching_heuristics=True")
     )
     if not os.path.isfile(path):
-        raise UserError(
-            f"the weights {source} {'are a folder' if os.path.isdir(path) else 'do not exist'}."
-        )
+        problem = "are a folder, not a file" if os.path.isdir(path) else "do not exist"
+        raise UserError(f"the weights {source} {problem}.")
     if path.endswith(".safetensors"):
         return Weights(source, _read_safetensors(path))
     return weights_in(

@@ -17,6 +17,7 @@ from ..utils.yaml_io import Unquoted, parse_yaml, read_yaml
 from . import spelling
 from .keys import KEYS, UNSUPPORTED, convert_for_key
 from .overrides import parse_overrides
+from .shipped import CONFIGS
 from .values import Unset, convert, guess
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ class CfgNode(FvcoreCfgNode):
         key = None if self._prefix is None else self._prefix + name
         if key in KEYS or key in UNSUPPORTED:
             value = convert_for_key(key, value)
-        elif key and name not in self:
+        elif (
+            key and name not in self and not isinstance(value, dict)
+        ):  # a new section is deliberate
             _check_new_key(key)
         super().__setattr__(name, value)
 
@@ -148,10 +151,19 @@ def _with_bases(path: str, children: tuple[str, ...]) -> Iterator[tuple[str, dic
         raise UserError(f"{path} is not a config: it should hold keys such as MODEL and SOLVER.")
     bases = settings.pop("_BASE_", [])
     for base in bases if isinstance(bases, list) else [bases]:
-        base = os.path.expanduser(str(base))
-        base = base if "://" in base else os.path.join(os.path.dirname(path), base)
-        yield from _with_bases(base, (*children, os.path.realpath(path)))
+        yield from _with_bases(_find_base(str(base), path), (*children, os.path.realpath(path)))
     yield path, settings
+
+
+def _find_base(name: str, child: str) -> str:
+    """Beside the file that names it, or else among the shipped recipes."""
+    beside = os.path.join(os.path.dirname(child), os.path.expanduser(name))
+    if "://" in beside:
+        return name if "://" in name else beside
+    for candidate in (beside, str(CONFIGS / name)):
+        if os.path.isfile(candidate):
+            return candidate
+    raise UserError(f"{child} has _BASE_: {name}, which is neither beside it nor a shipped recipe.")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -52,7 +52,8 @@ def certain_match(key: str, known: Collection[str]) -> str | None:
     same_letters = (other for other in known if _letters(other) == letters)
     # Short names such as FPN and RPN are one letter apart on purpose.
     is_long = len(key.rpartition(".")[2]) >= 5
-    slips = (other for other in known if is_long and _one_slip_apart(letters, _letters(other)))
+    others = (other for other in known if not key.startswith(f"{other}_"))  # as BASE_LR_D does
+    slips = (other for other in others if is_long and _one_slip_apart(letters, _letters(other)))
     return next(same_letters, None) or next(slips, None)
 
 

@@ -16,7 +16,15 @@ from .dataset_mapper import DatasetMapper
 from .inference_loader import InferenceLoader
 from .loading import load_dataset
 from .samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
-from .train_loader import TrainLoader, orientations
+from .train_loader import TrainLoader, build_batch_data_loader, orientations
+
+__all__ = [
+    "build_batch_data_loader",
+    "build_detection_test_loader",
+    "build_detection_train_loader",
+    "get_detection_dataset_dicts",
+    "print_instances_class_histogram",
+]
 
 logger = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from .images import MAX_PIXELS, image_size
 Box = list[float]  # x0, y0, x1, y1
 
 _OVERHANG = 1.0  # pixels that a box may pass the image's edge by before it is clipped
+_BOXES_COMPARED = 1000  # with their masks, which is enough to tell a wrong bbox_mode
 _FARTHEST = 20  # image sizes. Rasterising a polygon takes memory in proportion to its length.
 
 
@@ -67,7 +68,7 @@ class Cleaner:
         self._report = report
         self._crowd_as_objects = crowd_as_objects
         self._files_by_id: dict[str, Any] = {}
-        self._objects = self._crowds = self._unit_boxes = 0
+        self._objects = self._crowds = self._unit_boxes = self._boxes_in_other_mode = 0
         self._name = ""
         self._width = self._height = 0
 
@@ -194,6 +195,8 @@ class Cleaner:
         """Mends the box in place, in the mode that it came in. False if nothing is left of it."""
         given = self._stated_box(each)
         box = given
+        if mask is not None and given is not None and self._objects < _BOXES_COMPARED:
+            self._boxes_in_other_mode += _fits_in_other_mode_only(each, _box_around(mask))
         if mask is not None and (box is None or not _has_area(box)):
             self._report.note("boxes taken from their masks", self._name)
             box = _box_around(mask)
@@ -267,6 +270,11 @@ class Cleaner:
                 "every brush mask. Crowds are neither learnt nor scored.\n"
                 "To read them as objects, add: DATASETS.CROWD_AS_OBJECTS true"
             )
+        if 2 * self._boxes_in_other_mode > min(self._objects, _BOXES_COMPARED):
+            raise UserError(
+                f"{self._source}: boxes fit their masks only if corners and sizes are swapped.\n"
+                "COCO's bbox and XYWH_ABS are x, y, width, height. XYXY_ABS is x0, y0, x1, y1."
+            )
         if self._objects and self._unit_boxes == self._objects:
             raise UserError(
                 f"{self._source}: every box lies within the first pixel, so the coordinates seem "
@@ -287,6 +295,14 @@ def _box_around(mask: Any) -> Box:
         return BoxMode.convert(coco_mask.toBbox(mask).tolist(), BoxMode.XYWH_ABS, BoxMode.XYXY_ABS)
     points = np.concatenate(mask).reshape(-1, 2)
     return [*points.min(0).tolist(), *points.max(0).tolist()]
+
+
+def _fits_in_other_mode_only(each: dict[str, Any], around: Box) -> bool:
+    fits = {
+        mode: np.allclose(BoxMode.convert(each["bbox"], mode, BoxMode.XYXY_ABS), around, atol=2)
+        for mode in (BoxMode.XYXY_ABS, BoxMode.XYWH_ABS)
+    }
+    return any(fits.values()) and not fits[each["bbox_mode"]]
 
 
 def _quick_area(mask: Any) -> float:

@@ -11,9 +11,12 @@ from torch.utils.data import Sampler
 
 from ..utils import comm
 from ..utils.catalog import DatasetDict
+from ..utils.compat import also_importable_from
 from ..utils.env import derive_seed
 
 __all__ = ["InferenceSampler", "RepeatFactorTrainingSampler", "TrainingSampler"]
+
+also_importable_from(__name__, "distributed_sampler")
 
 
 class TrainingSampler(Sampler):

@@ -1,5 +1,6 @@
 """Datasets that are read from files: the readers' registry, and how a path finds its reader."""
 
+import logging
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from ..utils.catalog import DatasetDict
 from ..utils.env import derive_seed
 from ..utils.errors import UserError, some_of
+from ..utils.logger import log_first_n
 from ..utils.registry import Registry
 from .cleaning import Report
 
@@ -152,6 +154,8 @@ def _share_of(raw: RawDataset, split: str | None, options: ReadOptions) -> RawDa
     held_out = set(distinct[:size])
     numbered = ({"image_id": position, **record} for position, record in enumerate(raw.records))
     kept = [each for each, name in zip(numbered, names) if (name in held_out) == (split == "val")]
+    share = f"@{split} is {len(kept):,} of its {len(names):,} images"
+    log_first_n(logging.INFO, f"{raw.source} has no splits, so {share}.", key="message")
     return replace(raw, records=kept)
 
 

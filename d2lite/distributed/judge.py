@@ -150,8 +150,8 @@ def diagnose(reports: Sequence[Report], stalled_s: float) -> tuple[str, str]:
     elif len(waiting) == len(reports) and len({(r.collective, r.where) for r in reports}) == 1:
         kind = "transport"
         finding = (
-            f"every rank is in the same {reports[0].collective} and it does not return, "
-            f"so the fault is in the transport, not in a rank.\n{P2P_ADVICE}"
+            f"every rank is in the same collective ({reports[0].collective}) and it does not "
+            f"return, so the fault is in the transport, not in a rank.\n{P2P_ADVICE}"
         )
     else:
         finding = "the ranks are in different collectives. All must call the same, in one order."

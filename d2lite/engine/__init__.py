@@ -1,6 +1,7 @@
 """Launching, training and predicting."""
 
 from ..distributed.launch import DEFAULT_TIMEOUT, launch
+from ..utils.compat import also_importable_from
 from . import hooks
 from .arguments import default_argument_parser
 from .data_parallel import create_ddp_model
@@ -50,3 +51,5 @@ __all__ = [
     "hooks",
     "launch",
 ]
+
+also_importable_from(__name__, "launch")

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from ..config.keys import KEYS
+from ..config.spelling import same_name_elsewhere
 from ..config.values import to_bool, unquote
 from ..distributed import settings
 from ..distributed.refusal import refusing_once
@@ -32,7 +34,9 @@ class ForgivingParser(argparse.ArgumentParser):
         parsed, rest = self.parse_known_args(args, namespace)
         if rest:
             flag = rest[0].partition("=")[0]
-            self.error(f"unknown argument {flag}. {suggest(flag, self._option_string_actions)}")
+            keys = same_name_elsewhere(flag.lstrip("-").replace("-", "_"), KEYS)
+            hint = suggest(flag, self._option_string_actions)
+            self.error(f"unknown argument {flag}. {f'Write: {keys[0]} VALUE' if keys else hint}")
         return parsed
 
     def error(self, message: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """Wraps a model so that its gradients are summed over the ranks."""
 
+import importlib
 import inspect
 import os
 import warnings
@@ -32,6 +33,8 @@ def create_ddp_model(
         ),
         "gradient_as_bucket_view": True,
     }
+    # DDP imports this, which takes seconds, and must not pass for a collective that hangs.
+    importlib.import_module("torch._dynamo")
     with progress.collective("sharing the initial weights"):
         _silence_false_alarms()
         wrapped = DistributedDataParallel(model, **{**options, **kwargs})

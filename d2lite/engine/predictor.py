@@ -67,7 +67,7 @@ class DefaultPredictor:
                 f"the predictor takes a path or an (H, W, 3) array, "
                 f"not {type(image).__name__}.{hint}"
             )
-        image = np.atleast_3d(image)
+        image = np.atleast_3d(image if image.dtype == np.uint8 else image.astype(np.float32))
         if self.input_format == "L":
             return (
                 image

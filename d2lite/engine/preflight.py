@@ -14,11 +14,11 @@ from ..data.configuring import configure_datasets
 from ..data.loading import CleanDataset, load_dataset
 from ..data.train_loader import TrainLoader
 from ..evaluation import validation_loss
-from ..evaluation.dry_run import dry_run
 from ..evaluation.testing import flatten_results_dict
 from ..layers import NaiveSyncBatchNorm
 from ..solver.lr_scheduler import StepSchedule
 from ..utils import comm
+from ..utils.dry_run import dry_run
 from ..utils.errors import UserError, suggest
 from .agreement import check_same_everywhere
 from .hooks import EvalHook, LossEvalHook
@@ -85,6 +85,8 @@ def check_setup(trainer: "DefaultTrainer") -> None:
         logger.warning(
             "With a loader or sampler of your own, a resumed run sees the images in another order."
         )
+    if trainer.cfg.MODEL.WEIGHTS and not trainer.weights_source:
+        logger.warning("The trainer has not loaded MODEL.WEIGHTS. Call trainer.resume_or_load().")
     if not isinstance(trainer.scheduler, StepSchedule):
         logger.warning(
             "With a scheduler of your own, a resumed run restores its state, "

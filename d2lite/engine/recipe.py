@@ -10,6 +10,7 @@ from ..config import CfgNode, get_cfg
 from ..config.node import from_dict
 from ..data.configuring import configure_datasets
 from ..data.loading import load_dataset, reading_once
+from ..data.sources import source_at, split_named_in
 from ..distributed.refusal import refusing_once, say_once
 from ..utils.env import default_device
 from ..utils.errors import UnknownName, UserError, count_of
@@ -38,13 +39,15 @@ def config_from_args(args: argparse.Namespace, cfg: CfgNode | None = None) -> Cf
             cfg = config_in_checkpoint(cfg.MODEL.WEIGHTS)
         elif data:
             cfg.merge_from_file(model_zoo.get_config_file(default_recipe()))
+        elif getattr(args, "resume", False) and (earlier := _config_of_last_run(cfg, args.opts)):
+            cfg.merge_from_file(earlier)
         else:
             raise UserError(
                 "say what to train. Use one of:\n  --data path/to/export\n"
                 "  --config-file COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
             )
         if data:
-            _use_data(cfg, data)
+            _use_data(cfg, data, args.eval_only)
         if data and not args.config_file and not args.eval_only:
             _fit_recipe_to_data(cfg, args.opts)
         cfg.merge_from_list(args.opts)
@@ -73,18 +76,30 @@ def config_in_checkpoint(path: str) -> CfgNode:
     extras = read_weights(path).extras
     if "format_version" not in extras or "config" not in extras:
         raise UserError(
-            f"{path} does not hold its config, as d2lite's own do. Add: --config-file FILE"
+            f"{path} does not hold its config, as DefaultTrainer's checkpoints do.\n"
+            "Add --config-file FILE, or in Python give a config with it as MODEL.WEIGHTS."
         )
     cfg = from_dict(extras["config"])
     cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE = path, default_device()
     return cfg
 
 
-def _use_data(cfg: CfgNode, path: str) -> None:
+def _config_of_last_run(cfg: CfgNode, opts: list[str]) -> str | None:
+    overridden = cfg.clone()
+    overridden.merge_from_list(opts)
+    path = os.path.join(overridden.OUTPUT_DIR, "config.yaml")
+    return path if os.path.isfile(path) else None
+
+
+def _use_data(cfg: CfgNode, path: str, is_eval_only: bool) -> None:
     path = path.rstrip("/") or path
     if not os.path.exists(os.path.expanduser(path.partition("::")[0])):
         raise UserError(f"--data {path} does not exist.")
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{path}@train",), (f"{path}@val",)
+    source = source_at(path)
+    is_held_out = source and split_named_in(source.path.name) in ("val", "test")
+    if is_eval_only and source and is_held_out and len(source.parts()) == 1:
+        cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (), (path,)  # val.json is scored whole
 
 
 def _fit_recipe_to_data(cfg: CfgNode, opts: list[str]) -> None:

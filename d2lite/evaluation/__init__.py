@@ -1,5 +1,6 @@
 """Running a model over a dataset, and scoring it."""
 
+from ..utils.compat import refusing
 from .coco_evaluation import COCOEvaluator
 from .evaluator import DatasetEvaluator, DatasetEvaluators, inference_context, inference_on_dataset
 from .testing import print_csv_format, verify_results
@@ -15,3 +16,14 @@ __all__ = [
     "validation_loss",
     "verify_results",
 ]
+
+__getattr__ = refusing(
+    __name__,
+    "CityscapesInstanceEvaluator",
+    "CityscapesSemSegEvaluator",
+    "COCOPanopticEvaluator",
+    "LVISEvaluator",
+    "PascalVOCDetectionEvaluator",
+    "RotatedCOCOEvaluator",
+    "SemSegEvaluator",
+)

@@ -18,10 +18,10 @@ from ..structures import BoxMode, Instances
 from ..structures.rle import encode_rle
 from ..structures.roi_masks import PendingMasks
 from ..utils import comm
+from ..utils.dry_run import is_dry_run
 from ..utils.errors import UnknownName, UserError
 from ..utils.file_io import StrPath, write_text
 from .coco_scoring import Detection, score
-from .dry_run import is_dry_run
 from .evaluator import DatasetEvaluator
 
 __all__ = ["COCOEvaluator", "instances_to_coco_json"]

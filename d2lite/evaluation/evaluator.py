@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from ..checkpoint.fitting import check_ready_for_inference, unwrapped
+from ..checkpoint.fitting import unwrapped
 from ..utils import interrupts, progress
+from ..utils.dry_run import is_dry_run
 from ..utils.errors import UserError
 from ..utils.logger import shows_progress_bars
-from .dry_run import is_dry_run
 
 __all__ = ["DatasetEvaluator", "DatasetEvaluators", "inference_context", "inference_on_dataset"]
 
@@ -98,8 +98,6 @@ def inference_on_dataset(model: Any, data_loader: Iterable[Any], evaluator: Any)
         evaluator = DatasetEvaluators(evaluator or [])
     model = unwrapped(model)
     module = model if isinstance(model, nn.Module) else nn.Module()
-    if not is_dry_run():
-        check_ready_for_inference(module)
     evaluator.reset()
     with inference_context(module), torch.no_grad():
         for inputs in each_batch(data_loader, "evaluating"):

@@ -3,6 +3,7 @@
 from torch.nn import BatchNorm2d, ConvTranspose2d, Linear
 from torch.nn.functional import interpolate
 
+from ..utils.compat import also_importable_from
 from .conv import CNNBlockBase, Conv2d
 from .norm import FrozenBatchNorm2d, NaiveSyncBatchNorm, get_norm
 from .ops import batched_nms, cat, cross_entropy, nms, nonzero_tuple, paste_masks_in_image
@@ -31,3 +32,5 @@ __all__ = [
     "paste_masks_in_image",
     "roi_align",
 ]
+
+also_importable_from(__name__, "batch_norm", "blocks", "mask_ops", "nms", "wrappers")

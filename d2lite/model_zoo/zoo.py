@@ -1,19 +1,14 @@
 """Finds a recipe, and its trained weights, by its path under configs/."""
 
-from pathlib import Path
-
 from torch import nn
 
 from ..checkpoint.fitting import load_weights
 from ..checkpoint.foreign import read_weights
 from ..config import CfgNode, get_cfg
+from ..config.shipped import CONFIGS
 from ..modeling import build_model
 from ..utils.errors import UnknownName, choose
 from ..utils.file_io import DETECTRON2_URL
-
-# A wheel has the recipes beside this file, and a checkout at its top.
-_PACKAGED = Path(__file__).with_name("configs")
-CONFIGS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
 
 _RUNS = {
     "COCO-Detection/faster_rcnn_R_50_FPN_1x": (137257794, "b275ba"),

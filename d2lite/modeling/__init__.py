@@ -1,6 +1,7 @@
 """Models and their parts, each with a registry."""
 
 from ..layers import ShapeSpec
+from ..utils.compat import refusing
 from .anchor_generator import ANCHOR_GENERATOR_REGISTRY, build_anchor_generator
 from .backbone import (
     BACKBONE_REGISTRY,
@@ -67,3 +68,5 @@ __all__ = [
     "build_rpn_head",
     "detector_postprocess",
 ]
+
+__getattr__ = refusing(__name__, "DatasetMapperTTA", "GeneralizedRCNNWithTTA")

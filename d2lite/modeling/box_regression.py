@@ -47,7 +47,8 @@ class Box2BoxTransform:
         return torch.cat([centres - halves, centres + halves], dim=-1).flatten(-2)
 
     def _weights_like(self, deltas: torch.Tensor) -> torch.Tensor:
-        return torch.tensor(self.weights, dtype=deltas.dtype).to(deltas.device, non_blocking=True)
+        weights = torch.tensor(self.weights, dtype=deltas.dtype, device="cpu")
+        return weights.to(deltas.device, non_blocking=True)  # made there, it would wait for the GPU
 
 
 def box_loss_sum(

@@ -99,7 +99,8 @@ def select(field: Any, item: Any) -> Any:
     """`field[item]`, where a list too may be indexed by a mask or by several indices."""
     if not isinstance(field, list) or isinstance(item, slice):
         return field[item]
-    indices = torch.arange(len(field))[item.cpu() if isinstance(item, torch.Tensor) else item]
+    item = item.cpu() if isinstance(item, torch.Tensor) else item
+    indices = torch.arange(len(field), device="cpu")[item]
     return [field[index] for index in indices.reshape(-1).tolist()]
 
 

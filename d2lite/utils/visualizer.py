@@ -1,6 +1,5 @@
 """Draws boxes, masks, keypoints and labels on an image."""
 
-import colorsys
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -11,14 +10,12 @@ from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageFont
 from ..structures import BoxMode, polygons_to_bitmask
 from ..structures.rle import decode_rle
 from .catalog import DatasetDict, Metadata
+from .colormap import Color, palette
 from .file_io import StrPath
 
 __all__ = ["ColorMode", "VisImage", "Visualizer"]
 
-Color = tuple[int, ...]
-
 _LEAST_KEYPOINT_SCORE = 0.05
-_GOLDEN_RATIO = 0.618034  # steps of hue that keep any run of colours far apart
 
 
 class ColorMode(Enum):
@@ -39,17 +36,13 @@ class VisImage:
         self.image.save(filepath, quality=92)
 
 
-def _palette(index: int) -> Color:
-    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(index * _GOLDEN_RATIO % 1, 0.8, 1))
-
-
 def _to_color(color: Any) -> Color:
     """From a name, one of Matplotlib's letters, or RGB from 0 to 1 or to 255."""
     if isinstance(color, str):
         letters = {
             name[0]: name for name in ("red", "green", "blue", "cyan", "magenta", "yellow", "white")
         }
-        return ImageColor.getrgb({**letters, "k": "black"}.get(color, color))
+        return ImageColor.getrgb({**letters, "k": "black"}.get(color, color.removeprefix("tab:")))
     return tuple(round(v * 255 if max(color) <= 1 else v) for v in color[:3])
 
 
@@ -122,9 +115,7 @@ class Visualizer:
         count = max(
             (len(part) for part in (boxes, masks, keypoints) if part is not None), default=0
         )
-        colors = [_to_color(c) for c in assigned_colors or ()] or [
-            _palette(i) for i in range(count)
-        ]
+        colors = [_to_color(c) for c in assigned_colors or ()] or [palette(i) for i in range(count)]
         corners = [] if boxes is None else _to_array(boxes).reshape(-1, 4).tolist()
         if masks is not None and self._mode is ColorMode.IMAGE_BW:
             self._grey_outside(masks)
@@ -141,13 +132,45 @@ class Visualizer:
         return self.output
 
     def draw_box(
-        self, box_coord: Sequence[float], alpha: float = 0.9, edge_color: Any = "g"
+        self,
+        box_coord: Sequence[float],
+        alpha: float = 0.9,
+        edge_color: Any = "g",
+        line_style: str = "-",
     ) -> VisImage:
+        """Lines are solid, whatever `line_style` says."""
         x0, y0, x1, y1 = (float(value) * self._scale for value in box_coord)
         outline = (*_to_color(edge_color), round(255 * alpha))
         self._pen().rectangle(
             (x0, y0, max(x0, x1), max(y0, y1)), outline=outline, width=self._line_width
         )
+        return self.output
+
+    def draw_circle(self, circle_coord: Sequence[float], color: Any, radius: float = 3) -> VisImage:
+        corners = (np.array(circle_coord, dtype=float) + [[-radius], [radius]]) * self._scale
+        self._pen().ellipse(corners.ravel().tolist(), _to_color(color))
+        return self.output
+
+    def draw_line(
+        self,
+        x_data: Any,
+        y_data: Any,
+        color: Any,
+        linestyle: str = "-",
+        linewidth: float | None = None,
+    ) -> VisImage:
+        points = np.column_stack([x_data, y_data]) * self._scale
+        width = round(linewidth * self._scale) if linewidth else self._line_width
+        self._pen().line(points.ravel().tolist(), _to_color(color), width)
+        return self.output
+
+    def draw_polygon(
+        self, segment: Any, color: Any, edge_color: Any = None, alpha: float = 0.5
+    ) -> VisImage:
+        """`segment` is (N, 2)."""
+        points = (_to_array(segment) * self._scale).ravel().tolist()
+        rim = _to_color(color if edge_color is None else edge_color)
+        self._pen().polygon(points, (*_to_color(color), round(255 * alpha)), rim)
         return self.output
 
     def draw_text(
@@ -174,10 +197,23 @@ class Visualizer:
         return self.output
 
     def draw_binary_mask(
-        self, binary_mask: Any, color: Any = None, *, text: str | None = None, alpha: float = 0.5
+        self,
+        binary_mask: Any,
+        color: Any = None,
+        *,
+        edge_color: Any = None,
+        text: str | None = None,
+        alpha: float = 0.5,
+        area_threshold: float = 0,
     ) -> VisImage:
+        """The rim has the mask's own colour, whatever `edge_color` says."""
+        if area_threshold and np.count_nonzero(_to_array(binary_mask)) < area_threshold:
+            return self.output
         pixels = Image.fromarray((_to_array(binary_mask) > 0).view(np.uint8) * np.uint8(255))
-        mask, color = pixels.resize(self.output.image.size), _to_color(color or _palette(0))
+        mask, color = (
+            pixels.resize(self.output.image.size),
+            palette(0) if color is None else _to_color(color),
+        )
         if region := mask.getbbox():
             patch = mask.crop((region[0] - 1, region[1] - 1, region[2] + 1, region[3] + 1))
             inside = np.array(patch.filter(ImageFilter.MinFilter(3))) > 127
@@ -217,7 +253,7 @@ class Visualizer:
         if self._mode is not ColorMode.SEGMENTATION:
             return None
         given = self.metadata.get("thing_colors")
-        return [given[index] if given else _palette(index) for index in classes]
+        return [given[index] if given else palette(index) for index in classes]
 
     def _to_pixels(self, mask: Any) -> np.ndarray:
         if isinstance(mask, list):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from ...utils.colormap import palette
 from .register import register_coco_instances
 
 _CLASSES = """
@@ -33,6 +34,7 @@ def _instances_metadata() -> dict[str, object]:
     return {
         "thing_classes": [name.strip() for name in _CLASSES.split(",")],
         "thing_dataset_id_to_contiguous_id": {own: index for index, own in enumerate(ids)},
+        "thing_colors": [palette(index) for index in range(len(ids))],
     }
 
 

@@ -10,6 +10,7 @@ from fvcore.transforms.transform import (
     VFlipTransform,
 )
 
+from ...utils.compat import also_importable_from
 from .augmentation import (
     AugInput,
     Augmentation,
@@ -75,3 +76,5 @@ __all__ = [
     "apply_augmentations",
     "apply_transform_gens",
 ]
+
+also_importable_from(__name__, "augmentation_impl", "transform")

@@ -1,5 +1,6 @@
 """Backbones: from images to named feature maps."""
 
+from ...utils.compat import also_importable_from
 from .base import BACKBONE_REGISTRY, Backbone, build_backbone
 from .fpn import FPN, build_resnet_fpn_backbone
 from .resnet import BasicStem, BottleneckBlock, ResNet, build_resnet_backbone
@@ -18,3 +19,5 @@ __all__ = [
     "build_resnet_fpn_backbone",
     "build_timm_fpn_backbone",
 ]
+
+also_importable_from(__name__, "backbone", "build")

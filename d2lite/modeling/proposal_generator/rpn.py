@@ -17,9 +17,15 @@ from ..backbone.base import pick_shapes
 from ..box_regression import Box2BoxTransform, box_loss_sum
 from ..matcher import Matcher, matched_rows
 from ..sampling import draw_samples
-from .rpn_head import build_rpn_head, can_run_on_samples, run_on_samples
+from .rpn_head import (
+    RPN_HEAD_REGISTRY,
+    StandardRPNHead,
+    build_rpn_head,
+    can_run_on_samples,
+    run_on_samples,
+)
 
-__all__ = ["RPN"]
+__all__ = ["RPN", "RPN_HEAD_REGISTRY", "StandardRPNHead", "build_rpn_head"]
 
 PROPOSAL_GENERATOR_REGISTRY = Registry("PROPOSAL_GENERATOR")
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..utils.env import seeded
-from ..utils.event_storage import EventStorage
+from .env import seeded
+from .event_storage import EventStorage
 
 _is_active = False
 
