@@ -68,6 +68,8 @@ def test_no_tensor_is_made_on_the_default_device(family, cfg, monkeypatch):
     batch = next(iter(trainer.data_loader))
     as_on_a_gpu = torchvision.ops.roi_align
     monkeypatch.setattr(sys.modules["d2lite.layers.roi_align"], "roi_align", as_on_a_gpu)
+    # torchvision's own version makes a constant on the default device.
+    monkeypatch.setattr(torchvision.ops, "batched_nms", torchvision.ops.boxes._batched_nms_vanilla)
     with torch.device("meta"), EventStorage():
         loss = sum(trainer.model(batch).values())
         loss.backward()

@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from d2lite.evaluation import DatasetEvaluator
 from d2lite.utils import comm
 from d2lite.utils.errors import Interrupted, JobFailed
 from d2lite.utils.event_writers import read_metrics
+from tools.chaos.faults import Fault
 from tools.chaos.faulty_job import FaultyTrainer
 
 from .helpers import assert_same_weights, log_of, metrics, refused, saved, train, with_options
@@ -207,6 +209,11 @@ def test_a_full_disk_damages_nothing(cfg):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert checkpoints(cfg.OUTPUT_DIR) == before
     assert not list(Path(cfg.OUTPUT_DIR).glob(".*partial"))
+
+
+def test_another_error_in_a_save_is_not_taken_for_a_full_disk(cfg):
+    with pytest.raises(RuntimeError, match="^an injected error"), mock.patch("os.fsync"):
+        train(cfg, kind=lambda cfg: FaultyTrainer(cfg, Fault("exception", "save", 0, 1)))
 
 
 def test_a_fresh_start_keeps_the_earlier_run_apart(cfg):

@@ -59,10 +59,11 @@ def write_checkpoint(path: StrPath, content: dict[str, Any]) -> None:
         with atomic_write(path) as file:
             torch.save(plain, file)
     except (OSError, RuntimeError) as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        reason = getattr(cause, "strerror", None) or cause
+        cause = error.__context__ if isinstance(error, RuntimeError) else error  # torch wraps it
+        if not isinstance(cause, OSError):
+            raise
         raise JobFailed(
-            f"cannot write {path}: {reason}.\n"
+            f"cannot write {path}: {cause.strerror or cause}.\n"
             "Earlier checkpoints are whole. Make room, then continue with --resume."
         ) from error
 

@@ -13,7 +13,8 @@ class Keypoints(TensorRows):
     """`tensor` is (N, K, 3): x, y, and 0 if unlabelled, 1 if hidden or 2 if visible."""
 
     def __init__(self, keypoints: Any) -> None:
-        super().__init__(torch.as_tensor(keypoints, dtype=torch.float32))
+        device = getattr(keypoints, "device", None)
+        super().__init__(torch.as_tensor(keypoints, dtype=torch.float32, device=device))
         if self.tensor.dim() != 3 or self.tensor.shape[2] != 3:
             raise ValueError(
                 f"Keypoints takes an (N, K, 3) tensor, not {tuple(self.tensor.shape)}."
