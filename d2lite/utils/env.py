@@ -66,10 +66,10 @@ def usable_cores() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. Faulting their pages in afresh costs a fifth of a CPU step."""
+    """Has glibc reuse blocks, and not fault their pages in afresh. Larger ones would fragment."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and not is_tuned and mallopt(_M_MMAP_THRESHOLD, 2**28):
+    if mallopt and not is_tuned and mallopt(_M_MMAP_THRESHOLD, 2**25):
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
