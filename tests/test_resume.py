@@ -12,7 +12,7 @@ import torch
 
 from d2lite.engine import CallbackHook, HookBase
 from d2lite.evaluation import DatasetEvaluator
-from d2lite.utils import comm
+from d2lite.utils import comm, interrupts
 from d2lite.utils.errors import Interrupted, JobFailed
 from d2lite.utils.event_writers import read_metrics
 from tools.chaos.faults import Fault
@@ -155,6 +155,36 @@ def test_a_signal_to_one_rank_saves_the_step(number, cfg, on_ranks):
     with pytest.raises(Interrupted, match=f"{number.name}. To continue from step 3"):
         on_ranks(2, train, cfg, hooks=lambda: [CallbackHook(before_step=send)])
     assert saved(cfg.OUTPUT_DIR, "model_0000002")["trainer"]["steps_done"] == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_that_is_passed_on_late_does_not_cut_the_clean_up_short(number, cfg, on_ranks):
+    def main():
+        try:
+            train(cfg, hooks=lambda: [CallbackHook(before_step=lambda _: send())])
+        finally:
+            send()
+            Path(cfg.OUTPUT_DIR, f"cleaned{comm.get_rank()}").touch()
+
+    def send():
+        signal.raise_signal(number)
+
+    with pytest.raises(Interrupted, match=f"{number.name}. To continue from step 1"):
+        on_ranks(2, main)
+    assert len(list(Path(cfg.OUTPUT_DIR).glob("cleaned*"))) == 2
+
+
+def test_a_script_that_outlives_a_stop_hears_signals_again(monkeypatch):
+    heard = []
+    monkeypatch.setattr(interrupts, "_ECHO_S", 0)
+    original = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
+    try:
+        with pytest.raises(Interrupted), interrupts.deferred():
+            raise Interrupted("stopped")
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, original)
+    assert heard == [signal.SIGTERM]
 
 
 def test_a_signal_cuts_an_evaluation_short_and_the_resumed_run_repeats_it(cfg):

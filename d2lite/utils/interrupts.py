@@ -2,12 +2,17 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from . import comm, progress
+from .errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+_ECHO_S = 10.0  # launchers and watchdogs pass a signal on, and a quick rank has stopped by then
 
 
 @contextmanager
@@ -22,14 +27,30 @@ def deferred() -> Iterator[None]:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    previous = {number: signal.signal(number, note_request) for number in STOP_SIGNALS}
+    afterwards = {n: signal.signal(n, note_request) or signal.SIG_DFL for n in STOP_SIGNALS}
     progress.note(hears_signals=True, stop_signal=0)
     try:
         yield
+    except Interrupted:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            afterwards[number] = _deaf_to_echoes(afterwards[number])
+        raise
     finally:
+        for number, handler in afterwards.items():
+            signal.signal(number, handler)
         progress.note(hears_signals=False, stop_signal=0)
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _deaf_to_echoes(handler: Any) -> Callable[[int, object], None]:
+    """`handler`, except that it lets pass late copies of the request that was just met."""
+    deaf_until = time.monotonic() + _ECHO_S
+
+    def hand_over(number: int, _frame: object) -> None:
+        if time.monotonic() >= deaf_until:
+            signal.signal(number, handler)
+            signal.raise_signal(number)
+
+    return hand_over
 
 
 def stop_if_requested() -> None:
