@@ -1,13 +1,13 @@
 """RoIAlign.
 
-It is linear, and separable into rows and columns. On the CPU each region is therefore two small
-matrix products, which is several times faster than torchvision's kernel, above all in backward.
+Each bin is a weighted sum of pixels, with weights that all channels share. On the CPU that is one
+sparse matrix product, which is several times faster than torchvision's kernel, and uses every core.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ..utils import vision_ops
@@ -22,7 +22,8 @@ def roi_align(
     aligned: bool = False,
 ) -> torch.Tensor:
     """torchvision.ops.roi_align: from (N, C, H, W) and (R, 5) rows of image, x0, y0, x1, y1."""
-    if not input.is_cpu or not isinstance(boxes, torch.Tensor):
+    is_picture = input.shape[1] <= 3  # listing its weights would cost more than it saves
+    if not input.is_cpu or is_picture or not isinstance(boxes, torch.Tensor):
         options = (output_size, spatial_scale, sampling_ratio, aligned)
         return vision_ops.roi_align(input, boxes, *options)
     bins_y, bins_x = (output_size, output_size) if isinstance(output_size, int) else output_size
@@ -31,8 +32,7 @@ def roi_align(
     rows = _axis_weights(y0, (y1 - y0).clamp(min=shortest), bins_y, input.shape[2], sampling_ratio)
     cols = _axis_weights(x0, (x1 - x0).clamp(min=shortest), bins_x, input.shape[3], sampling_ratio)
     with torch.autocast("cpu", enabled=False):
-        pixels = input.to(rows.dtype).permute(0, 2, 3, 1).contiguous()
-        pooled = _SeparablePool.apply(pixels, boxes[:, 0].long(), rows, cols)
+        pooled = _pool(input.to(rows.dtype).permute(0, 2, 3, 1), boxes[:, 0].long(), rows, cols)
     return pooled.permute(0, 3, 1, 2).to(input.dtype)
 
 
@@ -54,43 +54,48 @@ def _axis_weights(
     return weights.scatter_add_(2, (below + 1).clamp(max=cells - 1), share * (at - below))
 
 
-def _spans(weights: torch.Tensor) -> Iterator[slice]:
-    """For each region, the cells that have any weight."""
-    used = (weights.sum(1) > 0).byte()
-    first, stop = used.argmax(1), used.shape[1] - used.flip(1).argmax(1)
-    return map(slice, first.tolist(), (stop * used.amax(1)).clamp(min=1).tolist())
+def _nonzero_by_bin(weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The cells that have any weight, those weights, and (R, bins): how many each bin has."""
+    is_used = weights != 0
+    used = is_used.flatten().nonzero()[:, 0]
+    return used % weights.shape[2], weights.take(used), is_used.sum(2)
 
 
-class _SeparablePool(torch.autograd.Function):
-    """From (N, H, W, C) to (R, bins_y, bins_x, C)."""
+def _starts(counts: torch.Tensor) -> torch.Tensor:
+    """Where each run starts, when runs of these lengths are laid end to end."""
+    return counts.flatten().cumsum(0).view_as(counts) - counts
 
-    @staticmethod
-    def forward(
-        ctx: Any, pixels: torch.Tensor, images: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.shape = pixels.shape
-        ctx.regions = [
-            ((image, ys, xs), row_weights[:, ys], col_weights[:, xs])
-            for image, ys, xs, row_weights, col_weights in zip(
-                images.tolist(), _spans(rows), _spans(cols), rows, cols
-            )
-        ]
-        bins_y, channels = rows.shape[1], pixels.shape[3]
-        pooled = pixels.new_empty(len(rows), bins_y, cols.shape[1], channels)
-        for out, (window, row_weights, col_weights) in zip(pooled, ctx.regions):
-            strips = (row_weights @ pixels[window].flatten(1)).view(bins_y, -1, channels)
-            torch.bmm(col_weights.expand(bins_y, -1, -1), strips, out=out)
-        return pooled
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
-        to_pixels = gradient.new_zeros(ctx.shape)
-        for of_region, (window, row_weights, col_weights) in zip(
-            gradient.contiguous(), ctx.regions
-        ):
-            strips = torch.bmm(col_weights.T.expand(len(of_region), -1, -1), of_region)
-            to_pixels[window].flatten(1).addmm_(row_weights.T, strips.flatten(1))
-        return to_pixels, None, None, None
+def _ranges(starts: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every range(start, start + count) end to end, and the number of each item's range."""
+    owners = torch.repeat_interleave(counts)
+    return torch.arange(len(owners)) + (starts - _starts(counts)).index_select(0, owners), owners
+
+
+def _pool(
+    pixels: torch.Tensor, images: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor
+) -> torch.Tensor:
+    """From (N, H, W, C) to (R, bins_y, bins_x, C). A bin pairs each of its rows and columns."""
+    _, height, width, channels = pixels.shape
+    ys, y_weights, y_counts = _nonzero_by_bin(rows)
+    xs, x_weights, x_counts = _nonzero_by_bin(cols)
+    row_starts = (images.repeat_interleave(y_counts.sum(1)) * height + ys) * width
+    by_bin = torch.broadcast_tensors(
+        *(each[:, :, None] for each in (_starts(y_counts), y_counts)),
+        *(each[:, None, :] for each in (_starts(x_counts), x_counts)),
+    )
+    first_y, y_counts, first_x, x_counts = (each.flatten() for each in by_bin)
+    y, bins = _ranges(first_y, y_counts)
+    x, strips = _ranges(first_x.index_select(0, bins), x_counts.index_select(0, bins))
+    y = y.index_select(0, strips)
+    sums = F.embedding_bag(
+        row_starts.index_select(0, y) + xs.index_select(0, x),
+        pixels.reshape(-1, channels).contiguous(),
+        offsets=_starts(y_counts * x_counts),
+        mode="sum",
+        per_sample_weights=y_weights.index_select(0, y) * x_weights.index_select(0, x),
+    )
+    return sums.view(*by_bin[0].shape, channels)
 
 
 class ROIAlign(nn.Module):
