@@ -114,6 +114,9 @@ def test_the_sparse_heads_give_the_dense_gradients(cfg):
         ((1, 128, 32, 32), 3, 1, "Winograd"),
         ((0, 128, 14, 14), 3, 1, "Convolution"),
         ((1, 128, 5, 6), 3, 1, "Clone"),
+        ((2, 128, 15, 16), 3, 1, "PatchConv"),
+        ((2, 8, 13, 16), 3, 2, "PatchConv"),
+        ((2, 8, 13, 16), 3, 1, "Convolution"),
         ((4, 2, 13, 16), 1, 2, "Convolution"),
     ],
 )

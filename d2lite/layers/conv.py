@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from . import init, winograd
+from . import init, patch_conv, winograd
 from .norm import FrozenBatchNorm2d, Norm, get_norm
 
 
@@ -42,12 +42,32 @@ class Conv2d(nn.Conv2d):
             if (self.kernel_size, self.stride, self.padding) == ((1, 1), (2, 2), (0, 0)):
                 # With few channels, oneDNN's own strided backward pass corrupts the heap.
                 return F.conv2d(in_fast_layout(x[:, :, ::2, ::2]), weight, bias)
-            is_plain = self.stride == self.padding == self.dilation == (1, 1)
-            if is_plain and winograd.is_faster(x, weight):
-                return winograd.Winograd.apply(x, weight, bias)
-            if weight.numel() > 4 * x.numel() > 0:  # reordering the input is then the lesser cost
-                return in_fast_layout(self._conv_forward(x.contiguous(), weight, bias))
+            is_plain_3x3 = self.kernel_size == (3, 3) and self.padding == self.dilation == (1, 1)
+            if is_plain_3x3 and x.numel() and _is_eager_float32(x):
+                return _convolve_3x3(x, weight, bias, self.stride)
         return self._conv_forward(x, weight, bias)
+
+
+def _is_eager_float32(x: torch.Tensor) -> bool:
+    return x.dtype == torch.float32 and not (
+        torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    )
+
+
+def _convolve_3x3(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: tuple[int, ...]
+) -> torch.Tensor:
+    """On the CPU, in the way that is fastest for these shapes."""
+    if stride == (1, 1) and winograd.is_faster(x, weight):
+        return winograd.Winograd.apply(x, weight, bias)
+    # Channels last has the weights reordered, which is the greater cost if they are many.
+    has_many_weights = weight.numel() > 4 * x.numel()
+    x = x.contiguous() if has_many_weights else x
+    if patch_conv.is_faster(weight, stride):
+        y = patch_conv.PatchConv.apply(x, weight, bias, stride)
+    else:
+        y = F.conv2d(x, weight, bias, stride, padding=1)
+    return in_fast_layout(y) if has_many_weights else y
 
 
 def conv_norm(

@@ -78,11 +78,7 @@ def _kernel_gradient(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
 
 def is_faster(x: torch.Tensor, weight: torch.Tensor) -> bool:
     """For (N, C, H, W). Few channels or few pixels do not repay the transforms."""
-    is_eager_float32 = x.dtype == torch.float32 and not (
-        torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing()
-    )
-    is_large = min(weight.shape[:2]) >= 128 and x[:, 0].numel() >= max(4 * x.shape[1], 1000)
-    return is_eager_float32 and weight.shape[2:] == (3, 3) and is_large
+    return min(weight.shape[:2]) >= 128 and x[:, 0].numel() >= max(4 * x.shape[1], 1000)
 
 
 class Winograd(torch.autograd.Function):

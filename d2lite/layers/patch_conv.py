@@ -1,0 +1,37 @@
+"""A 3x3 convolution whose kernel gradient is one matrix product with the input's patches.
+
+On the CPU that is nearly twice as fast as oneDNN's own, where the patches are few.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+def is_faster(weight: torch.Tensor, stride: tuple[int, ...]) -> bool:
+    """For a layer that does not suit Winograd's method, so that a wide one has few pixels."""
+    is_learning = weight.requires_grad and torch.is_grad_enabled()
+    return is_learning and (stride != (1, 1) or min(weight.shape[:2]) >= 128)
+
+
+class PatchConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: tuple[int, int]
+    ) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.stride = stride
+        return F.conv2d(x, weight, bias, stride, padding=1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+        (x, weight), stride, needs = ctx.saved_tensors, ctx.stride, ctx.needs_input_grad
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+        patches = padded.unfold(1, 3, stride[0]).unfold(2, 3, stride[1]).movedim(3, -1)
+        by_pixel = gradient.permute(0, 2, 3, 1).flatten(0, 2)
+        to_kernel = (by_pixel.T @ patches.flatten(3).flatten(0, 2)).view(len(weight), 3, 3, -1)
+        options = (stride, (1, 1), (1, 1), False, (0, 0), 1, (needs[0], False, False))
+        to_input = torch.ops.aten.convolution_backward(gradient, x, weight, None, *options)[0]
+        to_bias = by_pixel.sum(0) if needs[2] else None
+        return to_input, to_kernel.permute(0, 3, 1, 2).contiguous(), to_bias, None
