@@ -1,17 +1,17 @@
 #!/usr/bin/env python
-"""Times d2lite and Detectron2 in turns, each in a fresh process, and prints the ratios.
+"""Times d2lite and Detectron2 in turns, each in its own process, and prints the ratios.
 
 Run it on a quiet machine, with a Python that has both libraries and hotcoco:
 PYTHONPATH=. python tools/benchmark.py DATA_FOLDER REFERENCE_FOLDER [WORK ...]
 """
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
 import random
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +22,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from side_by_side import Library, coco_records, plausible_weights
 from tabulate import tabulate
@@ -150,38 +151,47 @@ def first_step(library: Library, folders: Folders) -> Work:
     return lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
-# With how often each is timed in a process, after one run to warm up. 0 times that first run.
+# With how many turns each library takes, after one to warm up. With 0, that first one is timed.
 WORKS = {
-    r50_step: 2,
-    balloon_step: 10,
-    inference: 5,
-    balloon_loader: 2,
-    coco_loader: 3,
+    r50_step: 4,
+    balloon_step: 20,
+    inference: 12,
+    balloon_loader: 5,
+    coco_loader: 7,
     scoring: 0,
-    first_step: 2,
+    first_step: 7,
 }
+SETTLE_S = 0.3  # OpenMP's threads spin for a while after their work, and would slow the other's
+
+prepared = functools.cache(lambda prepare, library, folders: prepare(Library(library), folders))
 
 
-def measure(prepare: Any, library: str, folders: Folders) -> tuple[list[float], float]:
-    """Seconds for each repeat, and the peak memory in MB."""
+def take_turn(prepare: Any, library: str, folders: Folders) -> tuple[float, float]:
+    """In that library's process: the seconds that its work takes, and its peak memory in MB."""
     multiprocessing.set_start_method("fork", force=True)
-    work, seconds = prepare(Library(library), folders), []
-    for _ in range(WORKS[prepare] + 1):
-        started = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - started)
-    return seconds[1:] or seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    work, started = prepared(prepare, library, folders), time.perf_counter()
+    work()
+    seconds = time.perf_counter() - started
+    time.sleep(SETTLE_S)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def compare(prepare: Any, folders: Folders, rounds: int) -> list[Any]:
-    seconds, peaks = defaultdict(list), {}
-    for library in ("detectron2", "d2lite") * (rounds if WORKS[prepare] else 1):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            timings, peaks[library] = process.submit(measure, prepare, library, folders).result()
-        seconds[library] += timings
-    theirs, ours = map(statistics.median, seconds.values())
-    print(f"{prepare.__name__}: {theirs / ours:.2f}", file=sys.stderr)
-    return [prepare.__name__, theirs, ours, theirs / ours, *map(round, peaks.values())]
+def compare(prepare: Any, folders: Folders) -> list[Any]:
+    """Turns are short and ratios are of neighbours, since a machine's speed drifts."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as ours:
+        turns = [
+            [
+                process.submit(take_turn, prepare, library, folders).result()
+                for library, process in (("detectron2", theirs), ("d2lite", ours))
+            ]
+            for _ in range(WORKS[prepare] + 1)
+        ]
+    seconds, peaks = np.array(turns[1:] or turns).transpose(2, 1, 0)
+    low, ratio, high = np.percentile(seconds[0] / seconds[1], (25, 50, 75))
+    print(f"{prepare.__name__}: {ratio:.2f}", file=sys.stderr)
+    spread = f"{low:.2f} to {high:.2f}"
+    return [prepare.__name__, *np.median(seconds, 1), ratio, spread, *map(round, peaks.max(1))]
 
 
 def main() -> None:
@@ -189,7 +199,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="holds balloon/, coco50/ and cocoapi/")
     parser.add_argument("reference", type=Path, help="holds the balloon recipe and its weights")
     parser.add_argument("works", nargs="*", help=", ".join(work.__name__ for work in WORKS))
-    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folders = Folders(args.data, args.reference, Path(scratch))
@@ -200,8 +209,16 @@ def main() -> None:
         weights = plausible_weights(ours.modeling.build_model(ours.config_of(R50)))
         torch.save({"model": weights}, folders.scratch / "r50.pth")
         chosen = [work for work in WORKS if work.__name__ in args.works or not args.works]
-        rows = [compare(work, folders, args.rounds) for work in chosen]
-    header = ["work", "Detectron2 s", "d2lite s", "ratio", "Detectron2 MB", "d2lite MB"]
+        rows = [compare(work, folders) for work in chosen]
+    header = [
+        "work",
+        "Detectron2 s",
+        "d2lite s",
+        "ratio",
+        "quartiles",
+        "Detectron2 MB",
+        "d2lite MB",
+    ]
     print(tabulate(rows, header, "github", floatfmt=".2f"))
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
 
