@@ -111,6 +111,7 @@ def test_the_sparse_heads_give_the_dense_gradients(cfg):
     [
         ((2, 128, 37, 122), 3, 1, "Winograd"),
         ((9, 128, 14, 14), 3, 1, "Winograd"),
+        ((1, 128, 141, 130), 3, 1, "Winograd"),
         ((1, 128, 32, 32), 3, 1, "Winograd"),
         ((0, 128, 14, 14), 3, 1, "Convolution"),
         ((1, 128, 5, 6), 3, 1, "Clone"),

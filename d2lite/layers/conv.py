@@ -27,7 +27,8 @@ class Conv2d(nn.Conv2d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias, norm = self.weight, self.bias, self.norm
-        if type(norm) is FrozenBatchNorm2d and (not input.is_cpu or input.numel() > weight.numel()):
+        has_few_weights = not input.is_cpu or input.numel() > 2 * weight.numel()
+        if type(norm) is FrozenBatchNorm2d and has_few_weights:
             # Scaling the weights saves passes over the output, which is usually much larger.
             scale, shift = norm.scale_and_shift()
             bias = shift if bias is None else shift + bias * scale

@@ -6,6 +6,7 @@ gives a 4x4 tile of the output. See Lavin and Gray, "Fast Algorithms for Convolu
 Networks". Tensors here are (N, H, W, C).
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,24 +32,25 @@ _FROM_KERNEL = _on_both_axes(_powers(3))  # (36, 9)
 _FROM_OUTPUT = _on_both_axes(_powers(4))  # (36, 16)
 
 
-def _padded(x: torch.Tensor, margin: int) -> torch.Tensor:
-    """To whole tiles, and with a margin all round."""
-    below, right = (-side % 4 + margin for side in x.shape[1:3])
-    return F.pad(x, (0, 0, margin, right, margin, below)) if below or right else x
-
-
-def _tiles(x: torch.Tensor, side: int, channels: int) -> Iterator[torch.Tensor]:
-    """(side, side, images, rows, columns, C) views, as many at once as suits `channels`."""
-    tiles = x.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
-    rows, columns = tiles.shape[3:5]
-    most_rows = max(_VALUES_AT_ONCE // (channels * columns), 1)
-    for images in tiles.split(max(most_rows // rows, 1), dim=2):
-        yield from images.chunk(-(-rows // most_rows), dim=3)
+def _tiles(x: torch.Tensor, top: int, bottom: int, margin: int) -> torch.Tensor:
+    """(side, side, N, rows, columns, C) of a band, with a margin round each. Outside is zero."""
+    height, width = x.shape[1:3]
+    band = x[:, max(top - margin, 0) : bottom + margin]
+    above, below = max(margin - top, 0), max(bottom + margin - height, 0)
+    padding = (0, 0, margin, -width % 4 + margin, above, below)
+    band, side = F.pad(band, padding) if any(padding) else band, 4 + 2 * margin
+    return band.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
 
 
 def _tile_pairs(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Tiles of the input, with those of the padded output that they make."""
-    return zip(_tiles(_padded(x, 1), 6, x.shape[-1]), _tiles(y, 4, x.shape[-1]))
+    """Tiles of the input with those of the output, which are views if it has whole tiles."""
+    rows, columns = (math.ceil(side / 4) for side in x.shape[1:3])
+    most_rows = max(_VALUES_AT_ONCE // (x.shape[-1] * columns), 1)
+    images, step = max(most_rows // rows, 1), 4 * math.ceil(rows / math.ceil(rows / most_rows))
+    for inputs, outputs in zip(x.split(images), y.split(images)):
+        for top in range(0, 4 * rows, step):
+            bottom = min(top + step, 4 * rows)
+            yield _tiles(inputs, top, bottom, margin=1), _tiles(outputs, top, bottom, margin=0)
 
 
 def _at_points(transform: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
@@ -71,7 +73,7 @@ def _convolve(x: torch.Tensor, kernels: torch.Tensor, bias: torch.Tensor | None)
 def _kernel_gradient(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     channels = x.shape[-1]
     total = x.new_zeros(36, gradient.shape[-1], channels)
-    for source, target in _tile_pairs(x, _padded(gradient, 0)):
+    for source, target in _tile_pairs(x, gradient):
         total.baddbmm_(_at_points(_FROM_OUTPUT, target).mT, _at_points(_FROM_INPUT, source))
     return (total.flatten(1).T @ _FROM_KERNEL).view(-1, channels, 3, 3)
 

@@ -56,4 +56,5 @@ class ROIPooler(nn.Module):
         rois = torch.cat([images, boxes.tensor], dim=1)[order].split(counts.tolist())
         # Levels with no box are pooled too, so that every rank's graph has the same layers.
         pooled = cat([pool(*inputs) for pool, *inputs in zip(self.level_poolers, x, rois)])
-        return pooled.contiguous().index_select(0, order.argsort())
+        pooled = pooled.contiguous()  # frees the other layout before the next copy is made
+        return pooled.index_select(0, order.argsort())
