@@ -40,8 +40,9 @@ class Conv2d(nn.Conv2d):
 
     def _convolve(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         if x.is_cpu and x.dim() == 4 and self.groups == 1 and self.padding_mode == "zeros":
-            if (self.kernel_size, self.stride, self.padding) == ((1, 1), (2, 2), (0, 0)):
-                # With few channels, oneDNN's own strided backward pass corrupts the heap.
+            only_subsamples = self.kernel_size == (1, 1) and self.padding == (0, 0)
+            if only_subsamples and self.stride == (2, 2) and self.in_channels < 64:
+                # With fewer channels than a vector holds, oneDNN's backward corrupts the heap.
                 return F.conv2d(in_fast_layout(x[:, :, ::2, ::2]), weight, bias)
             is_plain_3x3 = self.kernel_size == (3, 3) and self.padding == self.dilation == (1, 1)
             if is_plain_3x3 and x.numel() and _is_eager_float32(x):

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity. These round less than whole numbers do
-_VALUES_AT_ONCE = 2**17  # per point. It keeps the intermediate results in the cache
+_VALUES_AT_ONCE = 2**16  # per point. It keeps the intermediate results in the cache
 
 
 def _powers(count: int) -> np.ndarray:
