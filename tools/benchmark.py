@@ -148,17 +148,18 @@ def first_step(library: Library, folders: Folders) -> Work:
     settings = json.dumps([item for pair in shared.items() for item in pair])
     script = FIRST_STEP.format(library=library.name)
     command = [sys.executable, "-c", script, str(folders.scratch), settings]
-    return lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    silent = subprocess.DEVNULL  # d2lite reports the script's sudden exit
+    return lambda: subprocess.run(command, check=True, stdout=silent, stderr=silent)
 
 
-# With how many turns each library takes, after one to warm up. With 0, that first one is timed.
+# With how many turns each library takes, after one to warm up.
 WORKS = {
     r50_step: 4,
     balloon_step: 20,
     inference: 12,
     balloon_loader: 5,
     coco_loader: 7,
-    scoring: 0,
+    scoring: 3,
     first_step: 7,
 }
 SETTLE_S = 0.3  # OpenMP's threads spin for a while after their work, and would slow the other's
@@ -187,7 +188,7 @@ def compare(prepare: Any, folders: Folders) -> list[Any]:
             ]
             for _ in range(WORKS[prepare] + 1)
         ]
-    seconds, peaks = np.array(turns[1:] or turns).transpose(2, 1, 0)
+    seconds, peaks = np.array(turns[1:]).transpose(2, 1, 0)
     low, ratio, high = np.percentile(seconds[0] / seconds[1], (25, 50, 75))
     print(f"{prepare.__name__}: {ratio:.2f}", file=sys.stderr)
     spread = f"{low:.2f} to {high:.2f}"
