@@ -1,3 +1,4 @@
+import copy
 import itertools
 import shutil
 from collections import Counter
@@ -6,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from d2lite.data import build_detection_test_loader, build_detection_train_loader, workers
 from d2lite.data.batch_plan import BatchPlan, cut_batch
@@ -74,6 +76,15 @@ def test_loader_workers_and_a_late_start_change_nothing(has_shared_memory, cfg, 
     assert len(late) == 3
     assert late.items() <= micro_batches(cfg, 7).items()
     assert ("--shm-size" in log.text) != has_shared_memory
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_only_large_tensors_travel_in_shared_memory(has_room, monkeypatch):
+    monkeypatch.setattr(workers, "_has_room_to_share", lambda: has_room)
+    sent = {"boxes": torch.rand(5, 4), "images": [torch.rand(3, 99, 99), torch.rand(3, 98, 98)]}
+    [got] = workers.fetch_in_workers(lambda _: copy.deepcopy(sent), [0], num_workers=1)
+    torch.testing.assert_close(got, sent, rtol=0, atol=0)
+    assert (got["boxes"].is_shared(), got["images"][1].is_shared()) == (False, has_room)
 
 
 def test_a_late_start_does_not_walk_through_earlier_steps(cfg):
