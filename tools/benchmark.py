@@ -156,7 +156,7 @@ def first_step(library: Library, folders: Folders) -> Work:
 WORKS = {
     r50_step: 4,
     balloon_step: 20,
-    inference: 12,
+    inference: 20,
     balloon_loader: 5,
     coco_loader: 7,
     scoring: 3,

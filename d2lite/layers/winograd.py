@@ -80,7 +80,9 @@ def _kernel_gradient(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
 
 def is_faster(x: torch.Tensor, weight: torch.Tensor) -> bool:
     """For (N, C, H, W). Few channels or few pixels do not repay the transforms."""
-    return min(weight.shape[:2]) >= 128 and x[:, 0].numel() >= max(4 * x.shape[1], 1000)
+    least_channels = 128 if torch.is_grad_enabled() else 256  # the backward pass gains the most
+    is_wide = min(weight.shape[:2]) >= least_channels
+    return is_wide and x[:, 0].numel() >= max(4 * x.shape[1], 1000)
 
 
 class Winograd(torch.autograd.Function):
