@@ -82,6 +82,7 @@ def test_loader_workers_and_a_late_start_change_nothing(has_shared_memory, cfg, 
 def test_only_large_tensors_travel_in_shared_memory(has_room, monkeypatch):
     monkeypatch.setattr(workers, "_has_room_to_share", lambda: has_room)
     sent = {"boxes": torch.rand(5, 4), "images": [torch.rand(3, 99, 99), torch.rand(3, 98, 98)]}
+    sent["odd"] = [torch.tensor(3), torch.rand(0, 4), torch.rand(3).bfloat16(), torch.rand(2, 3).T]
     [got] = workers.fetch_in_workers(lambda _: copy.deepcopy(sent), [0], num_workers=1)
     torch.testing.assert_close(got, sent, rtol=0, atol=0)
     assert (got["boxes"].is_shared(), got["images"][1].is_shared()) == (False, has_room)

@@ -1,7 +1,6 @@
 """Loader processes: how many, how they start, and how their samples come back."""
 
 import gc
-import io
 import logging
 import pickle
 import resource
@@ -18,10 +17,10 @@ from ..utils import comm
 from ..utils.env import keep_freed_memory, usable_cores
 from ..utils.errors import D2liteError
 from ..utils.logger import log_first_n
+from .parcel import Parcel
 
 _SHARED_MEMORY_PER_RANK = 2**29
 _OPEN_FILES_NEEDED = 1024
-_LEAST_SHARED_BYTES = 2**16  # sharing a tensor takes a file and a connection, whatever its size
 
 
 def _has_room_to_share() -> bool:
@@ -45,33 +44,6 @@ def _has_room_to_share() -> bool:
     return False
 
 
-class _Parcel:
-    """Arrives as the value itself. Only its large tensors travel in shared memory, if any do."""
-
-    def __init__(self, value: Any, shares_memory: bool) -> None:
-        self._shared: list[torch.Tensor] = []
-        self._rest = io.BytesIO()
-        pickler: Any = pickle.Pickler(self._rest, pickle.HIGHEST_PROTOCOL)
-        if shares_memory:
-            pickler.persistent_id = self._share_if_large
-        pickler.dump(value)
-
-    def _share_if_large(self, part: Any) -> int | None:
-        if type(part) is not torch.Tensor or part.untyped_storage().nbytes() < _LEAST_SHARED_BYTES:
-            return None
-        self._shared.append(part)
-        return len(self._shared) - 1
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self._rest.getvalue(), self._shared)
-
-
-def _unpack(rest: bytes, shared: list[torch.Tensor]) -> Any:
-    unpickler: Any = pickle.Unpickler(io.BytesIO(rest))
-    unpickler.persistent_load = shared.__getitem__
-    return unpickler.load()
-
-
 class _Tasks(Dataset):
     def __init__(self, fetch: Callable[[Any], Any], shares_memory: bool) -> None:
         self._fetch = fetch
@@ -84,7 +56,7 @@ class _Tasks(Dataset):
             result = self._fetch(task)
         except D2liteError as error:
             return error  # as it is: PyTorch would bury the message in a traceback
-        return _Parcel(result, self._shares_memory)
+        return Parcel(result, self._shares_memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Where workers are spawned, a mapper may be a lambda or come from a notebook.
