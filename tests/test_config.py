@@ -166,3 +166,23 @@ def test_an_unknown_flag_gets_the_nearest():
         default_argument_parser().parse_args(["--gpus", "2"])
     with refused("Write: SOLVER.EPOCHS VALUE"):
         default_argument_parser().parse_args(["--epochs", "2"])
+
+
+def test_an_empty_word_is_a_value_only_where_one_is_due():
+    words = [
+        "",
+        "--config-file",
+        "",
+        "MODEL.WEIGHTS",
+        "",
+        "--resume",
+        "",
+        " ",
+        "MODEL.RESNETS.NORM",
+    ]
+    args = default_argument_parser().parse_args([*words, "", "INPUT.FORMAT", "RGB", ""])
+    cfg = get_cfg()
+    cfg.MODEL.WEIGHTS = "model.pth"
+    cfg.merge_from_list(args.opts)
+    assert (args.config_file, args.resume) == ("", True)
+    assert (cfg.MODEL.WEIGHTS, cfg.MODEL.RESNETS.NORM, cfg.INPUT.FORMAT) == ("", "", "RGB")

@@ -45,7 +45,9 @@ class ForgivingParser(argparse.ArgumentParser):
 
     def _tidied(self, words: Sequence[str]) -> list[str]:
         tidied: list[str] = []
-        for word in filter(str.strip, words):
+        for word in words:
+            if not word.strip() and (word or not self._wants_a_value(tidied)):
+                continue  # left by a space after a backslash, or by an unset "$VARIABLE"
             flag, equals, value = re.sub("^-?[\u2013\u2014]+", "--", word).partition("=")
             known = self._option_string_actions
             flag = flag if flag in known else flag.replace("_", "-")
@@ -59,9 +61,16 @@ class ForgivingParser(argparse.ArgumentParser):
                 with suppress(ValueError):  # --resume False
                     tidied = tidied if to_bool(unquote(word)) else tidied[:-1]
                     continue
-            takes_a_value = tidied and tidied[-1] in known and not self._is_switch(tidied[-1])
-            tidied.append(unquote(word) if takes_a_value else word)
+            tidied.append(unquote(word) if tidied and self._takes_a_value(tidied[-1]) else word)
         return tidied
+
+    def _wants_a_value(self, words: list[str]) -> bool:
+        last = words[-1] if words else ""
+        is_key = last in KEYS or re.fullmatch(r"[A-Z]\w*(\.[A-Z][A-Z0-9_]*)+", last)
+        return bool(is_key) or self._takes_a_value(last)
+
+    def _takes_a_value(self, flag: str) -> bool:
+        return flag in self._option_string_actions and not self._is_switch(flag)
 
     def _is_switch(self, flag: str) -> bool:
         return isinstance(self._option_string_actions.get(flag), argparse._StoreTrueAction)
