@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-gpu lint generated
+.PHONY: demo test test-long test-cluster test-gpu lint generated
 
 demo: .venv/.installed
 	$(BIN)/d2lite demo
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+test-long: .venv/.installed-dev
+	$(BIN)/python -m pytest -m long
 
 # Needs root, iproute2, munge and SLURM. It makes its own network namespaces and its own cluster.
 test-cluster: .venv/.installed-dev

@@ -19,6 +19,7 @@ from .worlds import ROOT
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_the_demo_learns():
     with start(D2LITE, "demo") as job:
         output = finish(job, timeout_s=290)

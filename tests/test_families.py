@@ -45,6 +45,7 @@ def shapes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.long
 def test_a_family_learns(family, cfg):
     wider = "MODEL.FPN.OUT_CHANNELS 24 MODEL.ROI_BOX_HEAD.FC_DIM 64 MODEL.MASK_ON false"
     schedule = "SOLVER.MAX_ITER 300 SOLVER.BASE_LR 0.004 TEST.DETECTIONS_PER_IMAGE 20"

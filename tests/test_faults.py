@@ -219,6 +219,7 @@ def test_nothing_outlives_the_launcher(ending, shapes):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_a_short_chaos_run():
     with start(PYTHON, "-m tools.chaos --faults 3 --seed 1") as job:
         assert "3 faults: 0 silent hangs, 0 wrong culprits" in finish(job, timeout_s=380)
