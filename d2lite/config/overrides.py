@@ -29,6 +29,10 @@ def parse_overrides(words: Sequence[Any], known: Collection[str]) -> list[tuple[
     return pairs
 
 
+def looks_like_key(word: str, known: Collection[str]) -> bool:
+    return word in known or bool(_DOTTED_KEY.fullmatch(word))
+
+
 def _starts_pair(word: Any, known: Collection[str]) -> bool:
     return isinstance(word, str) and word.partition("=")[0] in known
 
@@ -54,7 +58,7 @@ def _is_unfinished_list(text: str) -> bool:
 
 
 def _no_value(key: str, pairs: list[tuple[str, Any]], known: Collection[str]) -> UserError:
-    if key in known or _DOTTED_KEY.fullmatch(key):
+    if looks_like_key(key, known):
         return UserError(f"{key} has no value. Overrides come in pairs: {key} VALUE")
     if not pairs:
         return UserError(f"{key!r} is not a config key. Overrides come in pairs: KEY VALUE")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..config.keys import KEYS
+from ..config.overrides import looks_like_key
 from ..config.spelling import same_name_elsewhere
 from ..config.values import to_bool, unquote
 from ..distributed import settings
@@ -66,8 +67,7 @@ class ForgivingParser(argparse.ArgumentParser):
 
     def _wants_a_value(self, words: list[str]) -> bool:
         last = words[-1] if words else ""
-        is_key = last in KEYS or re.fullmatch(r"[A-Z]\w*(\.[A-Z][A-Z0-9_]*)+", last)
-        return bool(is_key) or self._takes_a_value(last)
+        return looks_like_key(last, KEYS) or self._takes_a_value(last)
 
     def _takes_a_value(self, flag: str) -> bool:
         return flag in self._option_string_actions and not self._is_switch(flag)
