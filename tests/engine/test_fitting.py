@@ -156,6 +156,14 @@ def test_the_recipe_follows_a_key_that_the_user_set(options, expected, shapes):
     assert {key: values[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize("kept", ["input_size", "anchors"])
+def test_only_what_the_user_lists_is_fitted(kept):
+    data = export([(300, 300)])
+    cfg, wholly_fitted = fitted(data, f"RECIPE.FIT [{kept}]"), fitted(data)
+    assert (cfg.INPUT == wholly_fitted.INPUT) == (kept == "input_size")
+    assert (cfg.MODEL.ANCHOR_GENERATOR.SIZES[0] == [16]) == (kept != "anchors")
+
+
 @pytest.mark.parametrize("is_supported", [True, False])
 def test_bfloat16_is_used_only_where_the_processor_has_it(is_supported, shapes, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_supported)

@@ -72,9 +72,9 @@ def fit_recipe(
     """
     sizes = ObjectSizes.measure(dataset.records, _SURVEYED_IMAGES)
     facts = _Facts(dataset.stats, len(dataset.records), sizes, recipe, given)
-    choices = []
+    steps, choices = _steps(cfg, facts), []
     # Each choice is applied before the next is made, which can then read the value that won.
-    for key, value, reason in (choice for step in _steps(facts) for choice in step(cfg, facts)):
+    for key, value, reason in (choice for step in steps for choice in step(cfg, facts)):
         if key in given:
             reason = "set by you"
         elif to_dict(kept.get(key, value)) != to_dict(value):
@@ -97,8 +97,8 @@ def describe_choices(choices: Sequence[Choice]) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
-def _steps(facts: _Facts) -> list[Callable[[CfgNode, _Facts], Iterator[Choice]]]:
-    asked = checked(facts.recipe).RECIPE.FIT
+def _steps(cfg: CfgNode, facts: _Facts) -> list[Callable[[CfgNode, _Facts], Iterator[Choice]]]:
+    asked = checked(cfg).RECIPE.FIT
     by_size = [("input_size", _window), ("input_size", _input_size), ("anchors", _anchors)]
     named = [*(by_size if len(facts.sizes) else []), ("precision", _precision)]
     optional = [step for name, step in named if name in asked]
@@ -210,7 +210,7 @@ def _in_strides(pixels: float, least: float, most: float) -> int:
 def _widening(cfg: CfgNode, facts: _Facts) -> float:
     """How many times wider than the recipe's the window is, if windows are fitted."""
     jitter = checked(cfg).INPUT.SCALE_JITTER
-    if "input_size" not in checked(facts.recipe).RECIPE.FIT:
+    if "input_size" not in checked(cfg).RECIPE.FIT:
         return 1
     widening = jitter.WINDOW / facts.recipe.INPUT.SCALE_JITTER.WINDOW
     return float(np.clip(widening, 1, _WIDEST_WINDOW)) if jitter.ENABLED else _WIDEST_WINDOW
@@ -253,7 +253,7 @@ def _detection_limit(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
         most, reason = math.ceil(most / math.sqrt(tiles)), f"{reason}, in about {tiles} tiles"
     limit = max(cfg.TEST.DETECTIONS_PER_IMAGE, 2 * most)
     yield Choice("TEST.DETECTIONS_PER_IMAGE", limit, reason)
-    if "anchors" in checked(facts.recipe).RECIPE.FIT:  # every detection needs a proposal
+    if "anchors" in checked(cfg).RECIPE.FIT:  # every detection needs a proposal
         for key in ("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"):
             yield Choice(key, max(flatten(cfg)[key], 3 * cfg.TEST.DETECTIONS_PER_IMAGE))
 
@@ -308,7 +308,7 @@ def _scoring(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
 
 def _image_cache(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
     """Spares a small set its decoding, which would take cores from a model on the CPU."""
-    if "input_size" not in checked(facts.recipe).RECIPE.FIT:
+    if "input_size" not in checked(cfg).RECIPE.FIT:
         return
     if facts.images <= _CACHED_IMAGES and cfg.MODEL.DEVICE == "cpu":
         yield Choice("DATALOADER.IMAGE_CACHE_MB", _CACHE_MB)
