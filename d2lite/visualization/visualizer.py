@@ -178,7 +178,7 @@ class Visualizer(Canvas):
         for index, mask in enumerate(masks):
             if mask is not None:
                 text = labels[index] if len(labels) and not corners else None
-                self._draw_patch(*self._to_patch(mask), colors[index], text, alpha)
+                self._draw_mask(mask, colors[index], text, alpha)
         for box, color in zip(corners, colors):
             self.draw_box(box, edge_color=color)
         for points in _or_empty(keypoints):
@@ -232,6 +232,13 @@ class Visualizer(Canvas):
         for x, y in shown.values():
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill="red")
         return self.output
+
+    def _draw_mask(self, mask: Any, color: Color, text: str | None, alpha: float) -> None:
+        """Works in the mask's own box, unless a subclass draws masks: it expects whole ones."""
+        if type(self).draw_binary_mask is Canvas.draw_binary_mask:
+            self._draw_patch(*self._to_patch(mask), color, text, alpha)
+        else:
+            self.draw_binary_mask(self._to_pixels(mask), color, text=text, alpha=alpha)
 
     def _names_for(self, predictions: Any) -> Sequence[str]:
         """The names that the user put in the metadata, or else the model's, or the dataset's."""

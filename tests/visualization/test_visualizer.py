@@ -149,3 +149,14 @@ def test_the_colormap_is_bgr_unless_asked():
     assert colormap(maximum=1)[0].tolist() == pytest.approx([0.2, 0.2, 1])
     assert len(np.unique(colormap(), axis=0)) == len(colormap())
     assert random_color().tolist() in colormap().tolist()
+
+
+@pytest.mark.parametrize("mask", [square(), encode_rle(square())], ids=["pixels", "rle"])
+def test_a_subclass_that_draws_masks_is_given_each_whole(mask):
+    class InBlue(Visualizer):
+        def draw_binary_mask(self, binary_mask, color, **options):
+            assert np.array_equal(binary_mask, square())
+            return super().draw_binary_mask(binary_mask, BLUE, **options)
+
+    drawn = InBlue(black()).overlay_instances(masks=[mask], assigned_colors=[RED], alpha=1)
+    assert drawn.get_image()[50, 50].tolist() == BLUE
