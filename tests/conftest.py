@@ -1,7 +1,6 @@
 import logging
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from d2lite.runtime import process
 from d2lite.utils import logger as logger_module
 from tests.worlds import Worlds
 from tools.chaos.faulty_job import TINY_RECIPE
+from tools.chaos.jobs import undo_nohup
 
 pytest.register_assert_rewrite("tests.helpers", "tests.commands")
 
@@ -22,8 +22,7 @@ def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # most tests count on exact arithmetic
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # jobs would inherit that from nohup
-        signal.signal(signal.SIGHUP, lambda *_: None)
+    undo_nohup()
     torch.set_num_threads(1)  # the models are too small to gain from more
 
 

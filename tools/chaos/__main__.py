@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import random
 import re
-import signal
 import sys
 import tempfile
 from collections import Counter
@@ -25,7 +24,7 @@ import torch
 from d2lite.data.shapes import draw_shapes
 from tools.chaos.faults import ACTIONS, CRASHES, PLACES, STALLS, Fault
 from tools.chaos.forked_jobs import ForkedJob, preload
-from tools.chaos.jobs import Job
+from tools.chaos.jobs import Job, undo_nohup
 
 WORKERS, STEPS, FAULTS_PER_RUN, STALL_TIMEOUT_S = 3, 60, 10, 5
 TIMEOUTS_OF_A_SPIN = 4  # after which the watchdog ends a loop outside a step
@@ -204,8 +203,7 @@ def main() -> None:
     parser.add_argument("--healthy-minutes", type=float)
     args = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # jobs would inherit that from nohup
-        signal.signal(signal.SIGHUP, lambda *_: None)
+    undo_nohup()
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "shapes")
         draw_shapes(data, "train", count=20, seed=0, size=64)

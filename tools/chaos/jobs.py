@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import signal
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,12 @@ from typing import Any
 import psutil
 
 MARK = "CHAOS_JOB_MARK"  # inherited, so it also finds orphans and processes in other sessions
+
+
+def undo_nohup() -> None:
+    """Keeps this process safe from SIGHUP, without passing that on to the jobs that it starts."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 class Job:
