@@ -23,7 +23,7 @@ CHANGES = {
     "default": "",
     "small": "--model mask_rcnn_R_18_FPN_small",
     "sgd": "SOLVER.OPTIMIZER SGD",
-    "whole_images": "INPUT.MIN_SIZE_TRAIN [320,352,384]",
+    "whole_images": "INPUT.SCALE_JITTER.ENABLED false INPUT.MIN_SIZE_TRAIN [320,352,384]",
     "not_fitted": "RECIPE.FIT [precision]",
     "l1": "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE smooth_l1 "
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT 1.0",
@@ -78,8 +78,10 @@ def main() -> None:
     seeds = range(1, args.seeds + 1)
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = {
-            run: pool.submit(score, *run, args.output, args.overrides)
-            for run in itertools.product(args.changes, args.data, seeds)
+            (change, data, seed): pool.submit(
+                score, change, data, seed, args.output, args.overrides
+            )
+            for seed, change, data in itertools.product(seeds, args.changes, args.data)
         }
     rows = [
         [change, *(summary([runs[change, data, s].result() for s in seeds]) for data in args.data)]
