@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from d2lite import model_zoo
+from d2lite.engine import config_from_args, default_argument_parser
 from tests.helpers import metrics
 from tools import ablate
 
@@ -32,12 +32,11 @@ def test_finished_runs_are_tabulated_by_their_last_scores(tmp_path, monkeypatch,
     ]
 
 
-@pytest.mark.parametrize("change", [c for c, keys in ablate.CHANGES.items() if keys[:1].isupper()])
-def test_a_change_differs_from_the_recipe(change):
-    recipe = model_zoo.get_config(f"finetune/{ablate.RECIPE}.yaml")
-    changed = recipe.clone()
-    changed.merge_from_list(ablate.CHANGES[change].split())
-    assert changed != recipe
+def test_every_change_trains_another_config(shapes):
+    commands = [f"--data {shapes} --model {ablate.RECIPE} {c}" for c in ablate.CHANGES.values()]
+    parse = default_argument_parser().parse_args
+    _, *changed = [config_from_args(parse(each.split())).dump() for each in commands]
+    assert len(set(changed)) == len(changed)
 
 
 @pytest.mark.slow

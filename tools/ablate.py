@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Trains the CPU default with one change at a time, and tabulates mask AP over seeds.
+"""Trains the CPU default with parts of it taken away, and tabulates mask AP over seeds.
 
 python tools/ablate.py --data path/to/balloon path/to/facades --jobs 2 [KEY VALUE ...]
 
@@ -19,20 +19,15 @@ from pathlib import Path
 from tabulate import tabulate
 
 RECIPE = "mask_rcnn_R_18_FPN_cpu"
+BATCH_OF_4 = "SOLVER.IMS_PER_BATCH 4"
 CHANGES = {
     "default": "",
+    "batch_of_4": BATCH_OF_4,
+    "sgd": f"{BATCH_OF_4} SOLVER.OPTIMIZER SGD",
+    "whole_images": f"{BATCH_OF_4} INPUT.SCALE_JITTER.ENABLED false "
+    "INPUT.MIN_SIZE_TRAIN [320,352,384]",
+    "not_fitted": f"{BATCH_OF_4} RECIPE.FIT [precision]",
     "small": "--model mask_rcnn_R_18_FPN_small",
-    "sgd": "SOLVER.OPTIMIZER SGD",
-    "whole_images": "INPUT.SCALE_JITTER.ENABLED false INPUT.MIN_SIZE_TRAIN [320,352,384]",
-    "not_fitted": "RECIPE.FIT [precision]",
-    "l1": "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE smooth_l1 "
-    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT 1.0",
-    "no_ema": "SOLVER.EMA.ENABLED false",
-    "colour": "INPUT.COLOR_JITTER.BRIGHTNESS 0.2 INPUT.COLOR_JITTER.CONTRAST 0.2 "
-    "INPUT.COLOR_JITTER.SATURATION 0.2",
-    "mosaic": "INPUT.MOSAIC_PROB 0.5",
-    "copy_paste": "INPUT.COPY_PASTE_PROB 0.5",
-    "longer": "RECIPE.EPOCHS 90",
 }
 # None of these changes what is learnt. They let many runs share a machine.
 SHARING = (

@@ -12,7 +12,7 @@ from d2lite.cli import check
 from d2lite.config.node import flatten, to_dict
 from d2lite.engine import config_from_args, default_argument_parser
 from d2lite.engine.job import run_job
-from d2lite.engine.startup import fitting
+from d2lite.engine.startup import fitting, recipe_choice
 from d2lite.engine.startup.recipe import take_choices_of_rank_0
 from d2lite.runtime import comm
 from d2lite.runtime.output_lock import claims_end_here
@@ -64,7 +64,7 @@ def test_a_class_that_is_always_large_gets_a_wide_window_and_fewer_steps():
     narrow = fitted(export([(20, 20), (20, 20), (550, 550)], images=40, folder="seldom"))
     wide = fitted(export([(20, 20), (550, 550), (550, 550)], images=40, folder="usually"))
     assert [each.INPUT.SCALE_JITTER.WINDOW for each in (narrow, wide)] == [256, 384]
-    assert [each.SOLVER.MAX_ITER for each in (narrow, wide)] == [500, 300]
+    assert [each.SOLVER.MAX_ITER for each in (narrow, wide)] == [900, 600]
     assert abs(wide.INPUT.MIN_SIZE_TEST * 550 / 600 - 384) <= 16
 
 
@@ -83,7 +83,7 @@ def test_anchors_take_the_objects_shapes():
 def test_length_follows_the_images_and_the_limit_the_most_crowded():
     few = fitted(export([(50, 50)] * 150, folder="few"))
     many = fitted(export([(50, 50)], images=200, folder="many"))
-    assert (few.SOLVER.MAX_ITER, many.SOLVER.MAX_ITER) == (450, 2300)
+    assert (few.SOLVER.MAX_ITER, many.SOLVER.MAX_ITER) == (450, 4500)
     assert (few.TEST.DETECTIONS_PER_IMAGE, many.TEST.DETECTIONS_PER_IMAGE) == (300, 100)
     assert few.MODEL.RPN.POST_NMS_TOPK_TEST > few.TEST.DETECTIONS_PER_IMAGE
 
@@ -122,6 +122,7 @@ def test_every_chosen_key_can_be_overruled(shapes, monkeypatch):
         "TEST.DETECTIONS_PER_IMAGE": 1,
         "SOLVER.AMP.ENABLED": not torch.cpu._is_avx512_bf16_supported(),
         "SOLVER.AMP.DTYPE": "float16",
+        "SOLVER.IMS_PER_BATCH": 3,
         "SOLVER.MAX_ITER": 17,
         "SOLVER.STEPS": [11],
         "SOLVER.WARMUP_ITERS": 16,
@@ -162,6 +163,44 @@ def test_only_what_the_user_lists_is_fitted(kept):
     cfg, wholly_fitted = fitted(data, f"RECIPE.FIT [{kept}]"), fitted(data)
     assert (cfg.INPUT == wholly_fitted.INPUT) == (kept == "input_size")
     assert (cfg.MODEL.ANCHOR_GENERATOR.SIZES[0] == [16]) == (kept != "anchors")
+
+
+@pytest.mark.parametrize(
+    ("images", "options", "batch", "steps"),
+    [
+        (40, "", 2, 900),
+        (40, "--num-gpus 2", 2, 900),
+        (40, "RECIPE.EPOCHS 90", 2, 1800),
+        (39, "", 4, 500),
+        (401, "", 4, 4600),
+        (40, "--num-gpus 3", 4, 500),
+        (40, "--num-machines 2", 4, 500),
+        (40, "--tile 640", 4, 500),
+        (40, "SOLVER.MAX_ITER 50", 4, 50),
+        (40, "SOLVER.IMS_PER_BATCH 3", 3, 600),
+        (40, "RECIPE.FIT [input_size]", 4, 500),
+    ],
+)
+def test_a_small_set_gets_a_small_batch_if_the_workers_can_share_it(images, options, batch, steps):
+    solver = fitted(export([(50, 50)], images=images), options).SOLVER
+    assert (batch, steps) == (solver.IMS_PER_BATCH, solver.MAX_ITER)
+
+
+@pytest.mark.parametrize("variable", ["TORCHELASTIC_RUN_ID", "WORLD_SIZE", "PET_NNODES"])
+def test_the_batch_stays_whole_under_a_launcher(variable, monkeypatch):
+    monkeypatch.setenv(variable, "4")
+    assert fitted(export([(50, 50)], images=40)).SOLVER.IMS_PER_BATCH == 4
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "batch"),
+    [("--num-gpus 4", "", 4), ("", "--num-gpus 2", 2), ("", "SOLVER.MAX_ITER 2000", 2)],
+)
+def test_a_resumed_run_keeps_its_batch(first, then, batch, monkeypatch):
+    data = export([(50, 50)], images=40)
+    stored = flatten(fitted(data, first))
+    monkeypatch.setattr(recipe_choice, "_config_of_newest_checkpoint", lambda _: stored)
+    assert batch == fitted(data, f"--resume {then}").SOLVER.IMS_PER_BATCH
 
 
 @pytest.mark.parametrize("is_supported", [True, False])

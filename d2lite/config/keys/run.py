@@ -11,6 +11,6 @@ RUN_KEYS = {
     "RECIPE.NAME": Key("", "The model that --model or --data chose. A resumed run keeps it."),
     "RECIPE.EPOCHS": count(30, "Passes over the training set that --data plans for."),
     "RECIPE.FIT": Key(
-        (), "What else --data fits, among input_size, anchors and precision.", like=("",)
+        (), "What else --data fits, among input_size, anchors, precision and batch.", like=("",)
     ),
 }

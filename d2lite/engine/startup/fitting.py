@@ -27,6 +27,9 @@ _WIDEST_WINDOW = 1.5  # times the recipe's
 _STRIDE = 32  # pixels, of a backbone's last stage
 _SMALLEST_ANCHOR, _LEAST_SPREAD = 12, 1.5
 _STEPS_FOR_EPOCH, _MOST_STEPS = 10, 30_000  # an "epoch" of few images has at least these steps
+_SMALL_BATCH = 2
+# Fewer images get the fewest steps with either batch, and more have steps enough.
+_IMAGES_FOR_SMALL_BATCH = range(40, 401)
 _LEAST_SGD_RATE = 0.005
 _CACHE_MB, _CACHED_IMAGES = 500, 500
 
@@ -52,6 +55,7 @@ class _Facts:
     sizes: ObjectSizes
     recipe: CfgNode
     given: Collection[str]
+    workers: int | None
 
 
 def fit_recipe(
@@ -60,6 +64,7 @@ def fit_recipe(
     dataset: CleanDataset,
     given: Collection[str],
     kept: Mapping[str, Any],
+    workers: int | None = None,
 ) -> list[Choice]:
     """Sets the keys of `cfg` that depend on the data, and returns the choices that have a reason.
 
@@ -69,9 +74,10 @@ def fit_recipe(
         dataset: the training set.
         given: the keys that the user set, which are left as they are.
         kept: values by key that trained weights depend on. They replace what would be chosen.
+        workers: how many will share each batch, if that is known.
     """
     sizes = ObjectSizes.measure(dataset.records, _SURVEYED_IMAGES)
-    facts = _Facts(dataset.stats, len(dataset.records), sizes, recipe, given)
+    facts = _Facts(dataset.stats, len(dataset.records), sizes, recipe, given, workers)
     steps, choices = _steps(cfg, facts), []
     # Each choice is applied before the next is made, which can then read the value that won.
     for key, value, reason in (choice for step in steps for choice in step(cfg, facts)):
@@ -100,7 +106,7 @@ def describe_choices(choices: Sequence[Choice]) -> str:
 def _steps(cfg: CfgNode, facts: _Facts) -> list[Callable[[CfgNode, _Facts], Iterator[Choice]]]:
     asked = checked(cfg).RECIPE.FIT
     by_size = [("input_size", _window), ("input_size", _input_size), ("anchors", _anchors)]
-    named = [*(by_size if len(facts.sizes) else []), ("precision", _precision)]
+    named = [*(by_size if len(facts.sizes) else []), ("precision", _precision), ("batch", _batch)]
     optional = [step for name, step in named if name in asked]
     first = [_training_sizes, _optimizer, _schedule, _masks, _tiles]
     return [*first, *optional, _detection_limit, _length, _scoring, _image_cache]
@@ -270,6 +276,17 @@ def _precision(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
     reason = f"this processor has {'' if is_fast else 'no '}instructions for bfloat16"
     yield Choice("SOLVER.AMP.ENABLED", is_fast, reason)
     yield Choice("SOLVER.AMP.DTYPE", "bfloat16")
+
+
+def _batch(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
+    """Gives a small set more steps from the same epochs."""
+    can_be_shared = facts.workers is not None and facts.workers <= _SMALL_BATCH
+    is_free = not _first_given(facts, "SOLVER.MAX_ITER", "SOLVER.REFERENCE_WORLD_SIZE")
+    is_small = facts.images in _IMAGES_FOR_SMALL_BATCH and not checked(cfg).INPUT.TILE.SIZE
+    if is_small and is_free and can_be_shared:
+        yield Choice("SOLVER.IMS_PER_BATCH", _SMALL_BATCH, "a small set gains from more steps")
+    else:  # a resumed run then keeps its own
+        yield Choice("SOLVER.IMS_PER_BATCH", cfg.SOLVER.IMS_PER_BATCH)
 
 
 def _length(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:

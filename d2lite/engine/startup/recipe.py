@@ -16,6 +16,7 @@ from ...runtime import comm, process
 from ...runtime.errors import UserError
 from ...runtime.launchers import print_once, reporting_errors_once
 from ...runtime.output_folder import local_folder
+from ...runtime.siblings import launch_environment, launcher_in
 from ...runtime.wording import count_of
 from ..parallel.agreement import shared_settings
 from .fitting import describe_choices, fit_recipe
@@ -64,12 +65,21 @@ def _use_fitted_recipe(cfg: CfgNode, args: argparse.Namespace) -> None:
     recipe = cfg.clone()
     cfg.merge_from_list(args.opts)
     dataset = load_for_config(cfg, cfg.DATASETS.TRAIN[0])
-    choices = fit_recipe(cfg, recipe, dataset, given, kept)
+    choices = fit_recipe(cfg, recipe, dataset, given, kept, _workers(args))
     print_once(
         f"chose {name} for {count_of(len(dataset.records), 'training image')}: "
         f"{count_of(cfg.SOLVER.MAX_ITER, 'step')} of {cfg.SOLVER.IMS_PER_BATCH}. "
         f"To overrule a choice, add its key and a value.\n{describe_choices(choices)}"
     )
+
+
+def _workers(args: argparse.Namespace) -> int | None:
+    """How many workers the flags ask for, or None if others may join them."""
+    env = launch_environment()
+    is_launched = launcher_in(env) or "WORLD_SIZE" in env or "PET_NNODES" in env
+    if is_launched or getattr(args, "num_machines", 1) > 1:
+        return None
+    return getattr(args, "num_gpus", None)
 
 
 def _base_config(args: argparse.Namespace, cfg: CfgNode) -> CfgNode:
