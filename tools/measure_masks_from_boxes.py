@@ -108,7 +108,6 @@ def compare_training(data: Path, seeds: list[int], steps: int | None, output: Pa
             write(output / kind / "val.json", true_labels(data, "balloon", "val"))
             run = d2lite.train(
                 output / kind,
-                model="mask_rcnn_R_18_FPN_cpu",
                 output=output / f"{kind}-{seed}",
                 overrides={**QUICK, **length, "SEED": seed},
                 resume=True,

@@ -1,4 +1,4 @@
-"""The registry of architectures, and the description that each gives of itself."""
+"""The description that each architecture gives of itself, and the registries that it reads."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +10,9 @@ from torch import nn
 from ..config import CfgNode, get_cfg
 from ..config.reading import settings_of
 from ..utils.registry import Registry
+
+META_ARCH_REGISTRY = Registry("META_ARCH")
+PROPOSAL_GENERATOR_REGISTRY = Registry("PROPOSAL_GENERATOR")
 
 PROPOSALS_A_DETECTION = 3  # with fewer, the proposals cap the detections
 
@@ -117,9 +120,10 @@ def standard_description(cfg: CfgNode) -> ModelDescription:
     if not model.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK:
         class_layers["*mask_head.predictor"] = ClassRows()
     anchors: dict[str, Any] = {}
-    if model.PROPOSAL_GENERATOR.NAME == "AnchorFreeRPN":
-        class_layers["proposal_generator.cls_logits"] = ClassRows()
-    else:
+    generator = _registered(PROPOSAL_GENERATOR_REGISTRY, model.PROPOSAL_GENERATOR.NAME)
+    for name, rows in getattr(generator, "class_layers", {}).items():
+        class_layers[f"proposal_generator.{name}"] = rows
+    if getattr(generator, "has_anchors", True):
         sizes = {size for row in model.ANCHOR_GENERATOR.SIZES for size in row}
         anchors = {
             "anchor_sizes": tuple(sorted(sizes)),
@@ -145,8 +149,6 @@ def standard_description(cfg: CfgNode) -> ModelDescription:
     )
 
 
-META_ARCH_REGISTRY = Registry("META_ARCH")
-
 _ORIGIN = "_d2lite_origin"
 _NUMBERED_BLOCK = re.compile(r".*?\b\d+\.")
 
@@ -161,12 +163,15 @@ def describe_model(cfg: CfgNode) -> ModelDescription:
 
     An architecture without a classmethod `describe` gets `standard_description`.
     """
-    name = cfg.MODEL.META_ARCHITECTURE
-    # A script may register its architecture only in the workers, after the config is made.
-    architecture = META_ARCH_REGISTRY.get(name) if name in META_ARCH_REGISTRY else None
+    architecture = _registered(META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE)
     describe = getattr(architecture, "describe", None)
     is_classmethod = getattr(describe, "__self__", None) is architecture
     return describe(cfg) if describe and is_classmethod else standard_description(cfg)
+
+
+def _registered(registry: Registry, name: str) -> Any:
+    """None for a part that a script registers only in its workers, after the config is made."""
+    return registry.get(name) if name in registry else None
 
 
 def attach_description(model: nn.Module, cfg: CfgNode) -> nn.Module:

@@ -8,10 +8,15 @@ from d2lite.checkpoint.weight_loading import load_weights
 from d2lite.checkpoint.weights import Weights
 from d2lite.evaluation.augmented import GeneralizedRCNNWithTTA
 from d2lite.model_zoo import get_config
-from d2lite.modeling import build_model
+from d2lite.modeling import PROPOSAL_GENERATOR_REGISTRY, build_model
+from d2lite.modeling.architectures import describe_model
 from d2lite.modeling.backbone import MobileNetV4
 from d2lite.modeling.proposal_generator import anchor_free
-from d2lite.modeling.proposal_generator.anchor_free import match_by_centre, squares_of
+from d2lite.modeling.proposal_generator.anchor_free import (
+    AnchorFreeRPN,
+    match_by_centre,
+    squares_of,
+)
 from d2lite.modeling.roi_heads import refining
 from d2lite.modeling.roi_heads.refining import box_around, expected_iou, probabilities_within
 from d2lite.modeling.roi_heads.refining_mask_head import mask_losses
@@ -100,6 +105,13 @@ def test_the_proposal_stage_learns_nothing_of_what_is_not_labelled(model):
     assert generator.cls_logits.bias.grad.sign().tolist() == [1, 0, 1]
     losses_of(model, sample([EVERYWHERE], objects=[[8, 8, 40, 40]]))
     assert generator.cls_logits.bias.grad[0] < 0  # an object in a region is still learnt
+
+
+def test_a_subclass_of_the_proposal_stage_is_described_as_it_is(cfg, monkeypatch):
+    subclass = type("Mine", (AnchorFreeRPN,), {})
+    monkeypatch.setitem(PROPOSAL_GENERATOR_REGISTRY._obj_map, "Mine", subclass)
+    own = describe_model(with_options(cfg, f"{REFINING} MODEL.PROPOSAL_GENERATOR.NAME Mine"))
+    assert "proposal_generator.cls_logits" in own.class_layers and not own.anchor_keys
 
 
 def test_every_parameter_has_a_gradient_with_no_object_in_the_batch(model):

@@ -6,7 +6,7 @@ their score for its class learns that box's IoU with it (Li et al., Generalized 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +21,12 @@ from ...layers.norm import Norm
 from ...structures import ImageList, Instances
 from ...structures.boxes import Boxes, matched_pairwise_iou
 from ...utils.event_storage import record
+from ..architectures import PROPOSAL_GENERATOR_REGISTRY, ClassRows
 from ..backbone.base import pick_shapes
 from ..box_regression import Box2BoxTransform, box_loss_sum
 from ..ignoring import unknown_classes, without_unknown
 from .proposal_utils import best_of_each_level, gather_levels, select_proposals
-from .rpn import PROPOSAL_GENERATOR_REGISTRY, per_anchor
+from .rpn import per_anchor
 
 # All in strides of a level.
 _FIRST_BOX_SIDE = 4  # of the square that a cell's deltas move
@@ -56,6 +57,10 @@ class AnchorFreeRPN(nn.Module):
         min_box_size: the length in pixels that both sides of a proposal must exceed.
         loss_weight: the factor of both losses.
     """
+
+    # For the model's description.
+    has_anchors = False
+    class_layers: Mapping[str, ClassRows] = {"cls_logits": ClassRows()}
 
     @configurable
     def __init__(

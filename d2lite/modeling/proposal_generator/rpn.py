@@ -11,8 +11,8 @@ from ...config import CfgNode, configurable
 from ...layers import ShapeSpec, cat
 from ...structures import Boxes, ImageList, Instances
 from ...utils.event_storage import record
-from ...utils.registry import Registry
 from ..anchor_generator import build_anchor_generator
+from ..architectures import PROPOSAL_GENERATOR_REGISTRY
 from ..backbone.base import pick_shapes
 from ..batching import is_overridden, rows_at
 from ..box_regression import Box2BoxTransform, box_loss_sum
@@ -34,8 +34,6 @@ from .rpn_head import (
 )
 
 __all__ = ["RPN", "RPN_HEAD_REGISTRY", "StandardRPNHead", "build_rpn_head"]
-
-PROPOSAL_GENERATOR_REGISTRY = Registry("PROPOSAL_GENERATOR")
 
 Tensors = list[torch.Tensor]
 Losses = dict[str, torch.Tensor]
