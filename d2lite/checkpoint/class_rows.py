@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from ..config.class_map import groups_of
 from ..data.annotations.classes import NAMELESS, find_class
 from ..modeling.architectures import ClassRows, ModelDescription
 from ..runtime.wording import count_of, some_of
@@ -70,10 +71,21 @@ class ClassMatch:
         )
 
 
-def match_names(saved: Sequence[str], wanted: Sequence[str]) -> ClassMatch | None:
-    """Matches classes by name. Returns None if either side has no real names to go by."""
+def match_names(
+    saved: Sequence[str], wanted: Sequence[str], class_map: Sequence[str] = ()
+) -> ClassMatch | None:
+    """Matches classes by name. Returns None if either side has no real names to go by.
+
+    A class that `class_map` renames or merges, and `saved` lacks, takes its first saved member.
+    """
+    members = groups_of(class_map)
+
+    def source_of(name: str) -> int | None:
+        found = (find_class(each, saved) for each in (name, *members.get(name, ())))
+        return next((index for index in found if index is not None), None)
+
     sources = tuple(
-        index if saved[index : index + 1] == wanted[index : index + 1] else find_class(name, saved)
+        index if saved[index : index + 1] == wanted[index : index + 1] else source_of(name)
         for index, name in enumerate(wanted)
     )
     match = ClassMatch(tuple(saved), tuple(wanted), sources)

@@ -15,7 +15,7 @@ from ..config.class_map import (
 )
 from ..config.node import flatten, with_overrides
 from ..config.reading import settings_of
-from ..data.annotations.class_mapping import targets_of, unknown_class
+from ..data.annotations.class_mapping import followed_by, for_labels, targets_of, unknown_class
 from ..data.annotations.classes import find_class
 from ..data.annotations.configuring import user_class_count
 from ..modeling.architectures import describe_model
@@ -40,8 +40,8 @@ def with_class_map(cfg: CfgNode, saved_cfg: Mapping[str, Any], source: str) -> C
         network = tuple(cfg.MODEL.CLASS_NAMES or numbers)
         own, wanted = groups_of(outputs) or {name: (name,) for name in network}, groups_of(asked)
         _check_names(wanted, list(own), names_in_map(trained), source)
-        values[CLASS_MAP] = to_entries(_for_labels(groups_of(trained), wanted))
-        mapped = _followed_by(own, wanted)
+        values[CLASS_MAP] = to_entries(for_labels(groups_of(trained), wanted))
+        mapped = followed_by(own, wanted)
         if list(mapped.items()) != [(name, (name,)) for name in network]:
             _check_tasks(cfg, source)
             values |= {OUTPUT_CLASSES: to_entries(mapped), "MODEL.CLASS_NAMES": network}
@@ -53,24 +53,6 @@ def classes_known_to(header: Mapping[str, Any]) -> list[str]:
     saved = flatten(header.get("config", {}))
     mapped = [*names_in_map(saved.get(CLASS_MAP, ())), *saved.get(IGNORE_CLASSES, ())]
     return [*map(str, header.get("class_names", ())), *mapped]
-
-
-def _followed_by(first: Groups, second: Groups) -> Groups:
-    """For each group of `second`, the members of those groups of `first` that it takes."""
-    targets, members = targets_of(second, list(first)), list(first.values())
-    return {
-        name: tuple(each for old, new in targets.items() if new == index for each in members[old])
-        for index, name in enumerate(second)
-    }
-
-
-def _for_labels(first: Groups, second: Groups) -> Groups:
-    """One map for labels that have the classes from before `first`, or from after it."""
-    listed = [each for members in second.values() for each in members]
-    return {
-        name: (*second[name], *(each for each in earlier if find_class(each, listed) is None))
-        for name, earlier in _followed_by(first, second).items()
-    }
 
 
 def _check_names(wanted: Groups, classes: list[str], mapped: Sequence[str], source: str) -> None:

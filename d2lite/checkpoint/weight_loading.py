@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..config.class_map import CLASS_MAP
 from ..config.reading import settings_of
 from ..data.annotations.configuring import with_known_classes
 from ..modeling.architectures import config_of, description_of
@@ -83,9 +84,15 @@ class _Load:
             for name in self.fit.shared
             if layout_of(name, self.description) and self.fit.given[name].dim()
         }
-        has_names = bool(weights.class_names) and not self.fit.prefix
-        self.match = match_names(weights.class_names, class_names_of(model)) if has_names else None
+        self.match = self._match_classes()
         self.moved: list[str] = []
+
+    def _match_classes(self) -> ClassMatch | None:
+        if self.fit.prefix or not self.weights.class_names:
+            return None
+        cfg = None if self.strict else config_of(self.model)
+        class_map = settings_of(cfg)[CLASS_MAP] if cfg else ()
+        return match_names(self.weights.class_names, class_names_of(self.model), class_map)
 
     def run(self) -> None:
         match = self.match

@@ -92,6 +92,17 @@ def test_fine_tuning_keeps_a_class_that_the_photos_lack(cfg, shapes, street):
         plan_of(cfg, export(shapes, "new.json", "bus car -"), f"{CLASS_MAP} buss")
 
 
+def test_a_renamed_or_merged_class_keeps_what_the_weights_learnt(cfg, shapes, street):
+    data = export(shapes, "people.json", "person - -")
+    options = f"DATASETS.TRAIN {data} DATASETS.TEST [] {CLASS_MAP} vehicle=truck+car,walker=person"
+    trainer = DefaultTrainer(with_options(cfg, f"MODEL.WEIGHTS {street[0]} {options}"))
+    trainer.resume_or_load(resume=False)
+    assert trainer.plan.train[0].records[0]["unlabelled_classes"] == [0]
+    rows = "roi_heads.box_predictor.cls_score.weight"
+    before = saved(Path(street[0]).parent)["model"][rows]
+    assert torch.equal(trainer.model.state_dict()[rows], before[[2, 0, 3]])
+
+
 def test_a_fine_tuned_run_resumes_as_the_same_run(cfg, shapes, street):
     data = export(shapes, "new.json", "sign car -")
     cfg = with_options(cfg, f"{QUICK} MODEL.WEIGHTS {street[0]} DATASETS.TRAIN {data}")
@@ -111,7 +122,7 @@ def test_a_stored_run_goes_on_teaching_crowds_as_background(stored_run):
     assert not trainer.cfg.DATASETS.IGNORE_CROWDS
 
 
-def test_the_checkpoint_remembers_the_class_map(cfg, shapes):
+def test_the_checkpoint_remembers_the_class_map(cfg, shapes, log):
     data = export(shapes, "street.json", "sign car truck")
     options = {"config_file": TINY_RECIPE, "overrides": QUICK}
     run = d2lite.train(
@@ -123,6 +134,12 @@ def test_the_checkpoint_remembers_the_class_map(cfg, shapes):
     plan = plan_of(cfg, data, f"MODEL.WEIGHTS {run.weights} OUTPUT_DIR second")
     assert plan.class_names == ("vehicle",)
     assert any("ignored_regions" in record for record in plan.train[0].records)
+    start, more = f"MODEL.WEIGHTS {run.weights}", export(shapes, "more.json", "bus car truck")
+    wider = plan_of(cfg, more, f"{start} OUTPUT_DIR third {CLASS_MAP} bus,vehicle")
+    assert wider.cfg.DATASETS.CLASS_MAP == ("bus", "vehicle=vehicle+car+truck")
+    assert wider.train[0].stats.objects == load_dataset(more).stats.objects
+    plan_of(cfg, more, f"{start} OUTPUT_DIR fourth")
+    assert "leaves out 'bus'" in log.text and "--classes vehicle,bus" in log.text
     assert run.load(classes="vehicle=car+truck").class_names == ["vehicle"]
     renamed = run.load(classes="wheels=vehicle")
     assert renamed.cfg.DATASETS.CLASS_MAP == ("wheels=vehicle+car+truck",)

@@ -28,6 +28,24 @@ def targets_of(groups: Groups, names: Sequence[str]) -> dict[int, int]:
     return {index: pairs[match][1] for index, match in found.items() if match is not None}
 
 
+def followed_by(first: Groups, second: Groups) -> Groups:
+    """For each group of `second`, the members of those groups of `first` that it takes."""
+    targets, members = targets_of(second, list(first)), list(first.values())
+    return {
+        name: tuple(each for old, new in targets.items() if new == index for each in members[old])
+        for index, name in enumerate(second)
+    }
+
+
+def for_labels(first: Groups, second: Groups) -> Groups:
+    """One map for labels that have the classes from before `first`, or from after it."""
+    listed = [each for members in second.values() for each in members]
+    return {
+        name: (*second[name], *(each for each in earlier if find_class(each, listed) is None))
+        for name, earlier in followed_by(first, second).items()
+    }
+
+
 def check_class_names(options: ReadOptions, known: Collection[str], owner: str) -> None:
     """Refuses a name in the class map, or among the ignored classes, that `owner` does not have."""
     known, groups = list(known), groups_of(options.class_map)
@@ -55,10 +73,21 @@ def unknown_class(name: str, known: Collection[str], owner: str) -> UserError:
     )
 
 
+def _ignored_among(names: Sequence[str], options: ReadOptions) -> set[int]:
+    """The indices of the classes that are ignored, under their own name or their mapped one."""
+    groups = groups_of(options.class_map)
+    mapped = {index: list(groups)[group] for index, group in targets_of(groups, names).items()}
+    return {
+        index
+        for index, name in (*enumerate(names), *mapped.items())
+        if find_class(name, options.ignore_classes) is not None
+    }
+
+
 def with_mapped_classes(dataset: CleanDataset, options: ReadOptions) -> CleanDataset:
     """Returns the dataset with the options' class map, and its ignored classes as regions."""
     own, counts = dataset.classes, dataset.stats.objects_by_class
-    ignored = {i for i, n in enumerate(own) if find_class(n, options.ignore_classes) is not None}
+    ignored = _ignored_among(own, options)
     if not (options.class_map or ignored):
         return dataset
     others = [name for index, name in enumerate(own) if index not in ignored]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 from ...checkpoint.class_rows import are_placeholders
 from ...checkpoint.weights import Weights, read_weights
 from ...config import CfgNode
-from ...config.class_map import CLASS_MAP, IGNORE_CLASSES, names_in_map
+from ...config.class_map import CLASS_MAP, IGNORE_CLASSES, groups_of, names_in_map, to_entries
 from ...config.node import flatten, with_overrides
 from ...config.reading import settings_of
-from ...data.annotations.class_mapping import check_class_names
+from ...data.annotations.class_mapping import check_class_names, for_labels, targets_of
 from ...data.annotations.classes import find_class
 from ...data.annotations.configuring import training_classes, user_class_count
 from ...data.annotations.opening import sources_in
@@ -70,7 +71,7 @@ def classes_for_new_run(
     check_class_names(options, everywhere, " and ".join(cfg.DATASETS.TRAIN))
     if len(_missing(in_data, known)) == len(in_data):
         return nothing_kept
-    keys = _inherited_maps(options, learned, typed)
+    keys = _inherited_maps(options, learned, typed, in_data)
     cfg = with_overrides(cfg, keys)
     keys |= _kept_classes(cfg, learned)
     return keys | {_UNLABELLED: _unlabelled(with_overrides(cfg, keys), learned)}
@@ -92,14 +93,30 @@ def _check_fully_labelled(cfg: CfgNode) -> None:
 
 
 def _inherited_maps(
-    options: ReadOptions, learned: LearnedClasses, typed: Collection[str]
+    options: ReadOptions, learned: LearnedClasses, typed: Collection[str], in_data: Sequence[str]
 ) -> dict[str, Any]:
-    kept = names_in_map(options.class_map)
-    theirs = {CLASS_MAP: learned.class_map, IGNORE_CLASSES: _missing(learned.ignore_classes, kept)}
-    own = {CLASS_MAP: options.class_map, IGNORE_CLASSES: options.ignore_classes}
-    keys = {key: theirs[key] for key in theirs if theirs[key] and not (own[key] or key in typed)}
-    for key, value in keys.items():
-        _say(f"As MODEL.WEIGHTS was trained, {key} is {','.join(value)}.")
+    """The labels are read as the weights' were, and then go through the user's own class map."""
+    keys: dict[str, Any] = {}
+    ignored = _missing(learned.ignore_classes, names_in_map(options.class_map))
+    if ignored and not (options.ignore_classes or IGNORE_CLASSES in typed):
+        keys[IGNORE_CLASSES] = ignored
+        _say(f"As MODEL.WEIGHTS was trained, {IGNORE_CLASSES} is {','.join(ignored)}.")
+    theirs = {
+        name: tuple(kept)
+        for name, members in groups_of(learned.class_map).items()
+        if (kept := _missing(members, options.ignore_classes))
+    }
+    if theirs and options.class_map:
+        keys[CLASS_MAP] = to_entries(for_labels(theirs, groups_of(options.class_map)))
+    elif theirs and CLASS_MAP not in typed:
+        keys[CLASS_MAP] = entries = to_entries(theirs)
+        _say(f"As MODEL.WEIGHTS was trained, {CLASS_MAP} is {','.join(entries)}.")
+        if new := _missing(in_data, [*names_in_map(entries), *ignored, *options.ignore_classes]):
+            wider = ",".join(to_entries({name: [name] for name in (*theirs, new[0])}))
+            _say(
+                f"That leaves out {some_of(map(repr, new))}. To learn a class, list it after the "
+                f"model's own: --classes {shlex.quote(wider)}"
+            )
     return keys
 
 
@@ -123,8 +140,13 @@ def _kept_classes(cfg: CfgNode, learned: LearnedClasses) -> dict[str, Any]:
 def _unlabelled(cfg: CfgNode, learned: LearnedClasses) -> list[str]:
     """The learned classes with no training object, which would otherwise be unlearned."""
     complete = set(map(os.path.normpath, settings_of(cfg)[_FULLY_LABELLED]))
-    is_complete = _sources_of(cfg.DATASETS.TRAIN) <= complete
-    return [] if is_complete else _missing(learned.names, _with_objects(cfg))
+    if _sources_of(cfg.DATASETS.TRAIN) <= complete:
+        return []
+    names = list(learned.names)
+    if groups := groups_of(settings_of(cfg)[CLASS_MAP]):
+        taken = set(targets_of(groups, names).values())
+        names = [name for index, name in enumerate(groups) if index in taken]
+    return _missing(names, _with_objects(cfg))
 
 
 def _with_objects(cfg: CfgNode) -> list[str]:
