@@ -88,3 +88,17 @@ def test_a_reader_of_the_users_keeps_its_tables(monkeypatch):
 
     monkeypatch.setitem(datasets.DATASET_READER_REGISTRY._obj_map, "Mine", Mine)
     assert load(put("boxes.csv", f"{HEADER}\n{ROW}")).classes == ("mine",)
+
+
+@pytest.mark.parametrize(("title", "name"), [("name", "7"), ("Class ID", "7"), ("kind", "object")])
+def test_another_column_gives_the_class_or_is_named_as_unused(title, name, log):
+    photos("set/a.jpg")
+    put("set/boxes.csv", f"image,{title},xmin,ymin,xmax,ymax\na.jpg,7,20,15,60,45")
+    assert objects("set") == [(name, BOX)]
+    assert ("rename it: kind" in log.text) == (name == "object")
+
+
+def test_two_spellings_of_a_path_are_one_image():
+    photos("set/a.jpg")
+    put("set/boxes.csv", f"{HEADER}\n{ROW.replace('20', '9')}\n./{ROW}")
+    assert [len(each["annotations"]) for each in load("set").records] == [2]

@@ -49,6 +49,13 @@ def test_boxes_move_in_a_line_between_keyframes():
     assert "interpolated: 2" in notes("set")
 
 
+def test_a_box_stays_after_the_last_of_its_keyframes():
+    export(track(box(0), box(2, shift=4)))
+    assert [each[0] for [each] in boxes()] == [20, 22, 24, 24]
+    export(track(box(0), box(1)))  # CVAT lists every frame, and a job's tracks end with the job
+    assert boxes() == [[BOX], [BOX], [], []]
+
+
 def test_a_skeleton_whose_points_are_all_outside_is_absent():
     def skeleton(frame, outside):
         points = (f'<points label="{n}" outside="{outside}" points="{n},{n}"/>' for n in (2, 8))

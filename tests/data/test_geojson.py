@@ -170,3 +170,11 @@ def test_predictions_are_read_back_with_their_photo_and_not_its_overlay(predict,
         assert areas == masks.sum(axis=(1, 2)).tolist()
         content = json.loads(Path("out/geojson/a.geojson").read_text())
         put("out/geojson/a.geojson", collection(*content["features"]))
+
+
+def test_a_property_that_may_be_meant_as_the_class_is_named(log):
+    photos("set/a.png")
+    put("set/a.geojson", [feature(ring(*BOX), species="oak", height=3)])
+    assert objects("set") == [("object", BOX)] and "rename it: species" in log.text
+    put("set/a.geojson", [feature(ring(*BOX), species="oak", class_id=3)])
+    assert objects("set") == [("3", BOX)]

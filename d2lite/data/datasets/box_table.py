@@ -2,6 +2,7 @@
 
 import csv
 import io
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ..annotations.splits import one_for_each_split
 from ..images import IMAGE_SUFFIXES
 from .coco import find_images
 from .files import LABEL_FOLDERS, MOST_FILES_TRIED, files_in, peek
-from .objects import box_fields, number_classes
+from .objects import box_fields, note_unused_fields, number_classes
 
 _ROBOFLOW_NAME = "_annotations.csv"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -28,6 +29,8 @@ _OTHER_TITLES = {
     **dict.fromkeys(("label", "classname", "category"), "class"),
     **dict(zip(("x1", "y1", "x2", "y2"), _CORNERS)),
 }
+# In order, the columns that give the class in a table with no better one.
+_STAND_INS = ("labelname", "categoryname", "name", "classid", "categoryid", "labelid")
 _HAS_CORNERS = re.compile(r"\b(x.?min\b.*\bx.?max|x1\b.*\bx2)\b", re.IGNORECASE)
 _DELIMITERS = ",;\t"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -112,6 +115,7 @@ def _rows(file: Path, encoding: str, faults: Faults) -> Iterator[tuple[int, _Row
     try:
         delimiter, titles, header = _columns(file, text)
         count = max(index for index, title in enumerate(titles, 1) if title)
+        keys = _with_class_column(file, titles)
         for line, cells in _lines(text, delimiter):
             if line <= header or list(map(_title, cells)) == titles:  # joined files repeat it
                 continue
@@ -119,9 +123,17 @@ def _rows(file: Path, encoding: str, faults: Faults) -> Iterator[tuple[int, _Row
                 problem = f"it has {len(cells)} cells, but the table has {count} columns."
                 faults.add(f"{file}, line {line}", problem)
             else:
-                yield line, dict(zip(titles, cells))
+                yield line, dict(zip(keys, cells))
     except csv.Error as error:
         raise UserError(f"{file} is not valid CSV: {error}. Export it again.") from None
+
+
+def _with_class_column(file: Path, titles: list[str]) -> list[str]:
+    """The titles, with "class" for the column that gives it, if there is one."""
+    if own := next((each for each in ("class", *_STAND_INS) if each in titles), None):
+        return ["class" if title == own else title for title in titles]
+    note_unused_fields(file, [t for t in titles if t not in ("", "width", "height", *_UNTITLED)])
+    return titles
 
 
 def _add_row(row: _Row, by_name: dict[str, DatasetDict]) -> None:
@@ -132,7 +144,8 @@ def _add_row(row: _Row, by_name: dict[str, DatasetDict]) -> None:
     if not (row.get("class") or name.lower().endswith(IMAGE_SUFFIXES)):
         raise BadValue(f"{name!r:.40} is not an image's name. If the row is a total, remove it")
     size = {key: _number(row, key) if row.get(key) else 0 for key in ("width", "height")}
-    record = by_name.setdefault(name, {"file_name": name, **size, "annotations": []})
+    path = posixpath.normpath(name.replace("\\", "/"))  # a.jpg and ./a.jpg are one image
+    record = by_name.setdefault(path, {"file_name": name, **size, "annotations": []})
     if any(size[key] not in (0, record[key] or size[key]) for key in size):
         raise BadValue(f"an earlier row gives {name} another width or height")
     if has_box:

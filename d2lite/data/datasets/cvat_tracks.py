@@ -83,16 +83,22 @@ def _visible_shapes(
     """Each frame in which a track is in the picture, with its shape and the track's label."""
     shared = {key: track.attrib[key] for key in ("label", "group_id") if key in track.attrib}
     shapes = sorted((each for each in track if each.tag != "attribute"), key=_frame_of)
+    has_keyframes_only = False
     for shape, following in itertools.zip_longest(shapes, shapes[1:]):
         if _is_outside(shape):
             continue
         shape.attrib |= shared
         yield _frame_of(shape), shape
+        start = bisect.bisect_right(frames, _frame_of(shape))
         if following is not None:
-            start = bisect.bisect_right(frames, _frame_of(shape))
             for number in frames[start : bisect.bisect_left(frames, _frame_of(following))]:
                 report.note("boxes between keyframes, interpolated", f"frame {number}")
+                has_keyframes_only = True
                 yield number, _between(shape, following, number)
+        elif has_keyframes_only:  # CVAT shows a track until it is marked as outside
+            for number in frames[start:]:
+                report.note("boxes after a track's last keyframe, left in place", f"frame {number}")
+                yield number, shape
 
 
 def _frame_of(shape: Element) -> int:

@@ -24,7 +24,13 @@ from ..progress import with_progress
 from ..transforms.geometry import clip_polygon
 from .files import LABEL_FOLDERS, files_in, files_under, folder_named, is_geojson, parent_of
 from .geojson_features import Features, in_pixels, read_features, systems_of
-from .objects import note_dropped, number_classes, polygon_fields, quadrilateral_fields
+from .objects import (
+    note_dropped,
+    note_unused_fields,
+    number_classes,
+    polygon_fields,
+    quadrilateral_fields,
+)
 from .predicted import INPUTS_FILE, locate_photos, read_inputs
 
 _SUFFIXES = (".geojson", ".json")
@@ -63,7 +69,10 @@ class GeoJsonReader(DatasetReader):
                     for image, own in _placed(features, photo, images, len(files), report):
                         by_image[image].append(own)
         report.label_files.update(map(str, files))
-        records = [_record(image, layers, report) for image, layers in by_image.items()]
+        records = [_record(image, own, report) for image, own in by_image.items()]
+        layers = [each for own in by_image.values() for each in own]
+        if not any(outline.name for each in layers for outline in each.outlines):
+            note_unused_fields(root, sorted({key for each in layers for key in each.texts}))
         return RawDataset(str(root), records, number_classes(records, report), report=report)
 
 

@@ -18,7 +18,10 @@ from .files import read_json
 ORIENTED_BOX = "oriented_box"  # the property "shape" of a polygon that is one, and no mask
 
 # A GIS edits only the flat properties, so those come before QuPath's.
-_CLASS_KEYS = ("class", "class_name", "classname", "label", "category", "classification")
+_CLASS_KEYS = (
+    *("class", "class_name", "classname", "label", "category", "classification"),
+    *("class_id", "classid", "category_id"),
+)
 _QUPATH_GRIDS = ("tile", "tmaCore", "root")
 _LON_LAT_NAMES = ("CRS84", ":4326")  # whose axes GeoJSON has in one order, whatever the name
 
@@ -41,6 +44,7 @@ class Features:
         dropped: for each other feature, what it is, in the plural.
         crs: the coordinate system that the file states, or None.
         image: what `d2lite predict` says of the image, or {}.
+        texts: the names of the properties that hold text, unless QuPath wrote them.
     """
 
     file: Path
@@ -48,6 +52,7 @@ class Features:
     dropped: list[str]
     crs: str | None
     image: dict[str, Any]
+    texts: frozenset[str]
 
     def points(self) -> np.ndarray:
         """(P, 2): every point of every outline."""
@@ -89,7 +94,10 @@ def read_features(file: Path, encoding: str) -> Features:
     crs = content.get("crs") and str(content["crs"]["properties"]["name"])
     crs = LON_LAT if crs and crs.endswith(_LON_LAT_NAMES) else crs
     image = content.get("image")
-    return Features(file, outlines, dropped, crs, image if isinstance(image, dict) else {})
+    texts = frozenset(
+        key for each in facts if not _kind_of(each) for key in each if isinstance(each[key], str)
+    )
+    return Features(file, outlines, dropped, crs, image if isinstance(image, dict) else {}, texts)
 
 
 def _kind_of(properties: dict[str, Any]) -> Any:

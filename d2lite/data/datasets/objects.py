@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...runtime.wording import some_of
 from ...structures import BoxMode, polygons_to_bitmask
 from ...structures.masks import polygon_area
 from ...structures.oriented import RBOX, from_parallelogram, is_tilted, smallest_around
@@ -20,6 +21,7 @@ from ...utils.catalog import DatasetDict
 from ..annotations.classes import NAMELESS
 from ..annotations.cleaner import HAS_DROPPED_SHAPES, BadValue, Faults, Report, to_numbers
 from ..annotations.cleaner.objects import FARTHEST
+from ..annotations.splits import warn_once
 from ..images import MAX_PIXELS, image_size
 
 WITH_NO_CLASS = "shapes with a null or empty label"  # as the report counts them
@@ -199,3 +201,12 @@ def require_one_label_file_each(images: Sequence[str], label_files: Sequence[obj
         for image, file in zip(images, label_files):
             if first.setdefault(image, file) != file:
                 faults.add(f"{first[image]} and {file}", f"both label {image}. Remove one of them.")
+
+
+def note_unused_fields(source: object, fields: Sequence[str]) -> None:
+    """Warns that labels with no class have other `fields`, of which one may be meant as it."""
+    if fields:
+        warn_once(
+            f'{source} has no field called "class", so all its objects are of one class. '
+            f"If one of its others gives the class, rename it: {some_of(fields)}"
+        )
