@@ -6,6 +6,7 @@ from ..config.overrides import split_overrides
 from ..conversion.job import convert
 from ..conversion.writing import WRITERS
 from ..inference.outlining import add_sam_argument
+from ..runtime.errors import UserError
 from ..utils.logger import setup_logger
 
 
@@ -14,10 +15,11 @@ def main(argv: list[str]) -> None:
     parser = ForgivingParser(prog="d2lite convert", description=__doc__)
     parser.add_argument(
         "opts",
-        nargs="+",
+        nargs="*",
         metavar="SOURCE",
         help="labels in any format, of which later ones win; then any KEY VALUE overrides",
     )
+    parser.add_argument("--data", action="append", default=[], help="a SOURCE, as train takes it")
     parser.add_argument("--format", default="coco", help=f"{', '.join(WRITERS)} (coco)")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="the dataset's folder")
     add_class_arguments(parser)
@@ -37,8 +39,10 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     setup_logger()
     sources, overrides = split_overrides(args.opts)
+    if sources and args.data:
+        raise UserError("the sources' order counts, so give them all with --data, or all without.")
     convert(
-        sources,
+        sources or args.data,
         args.output,
         format=args.format,
         classes=args.classes,

@@ -11,6 +11,7 @@ from typing import Any
 from ..data.annotations.cleaner import HAS_DROPPED_SHAPES, Report
 from ..data.annotations.cleaner.objects import is_quadrilateral
 from ..data.annotations.dataset import IGNORED_REGIONS, UNLABELLED_CLASSES, CleanDataset
+from ..data.annotations.groups import video_of
 from ..data.datasets.coco import UNLABELLED_IDS, to_coco_object
 from ..data.datasets.dota import CLASS_LIST
 from ..data.datasets.labelme import BACKGROUND, IGNORE
@@ -56,7 +57,7 @@ class DatasetWriter(ABC):
         self.folder, self.splits, self.description = folder, splits, description
         self.lost, self.written = Report(), dict.fromkeys(splits, 0)
         first = next(iter(splits.values()))
-        self.classes, self.category_ids = list(first.classes), first.category_ids
+        self.classes, self.category_ids = list(first.classes), _rising(first.category_ids)
         self.metadata = first.metadata
         count = max((n for each in splits.values() for n in each.stats.keypoint_counts), default=0)
         names = self.metadata.get("keypoint_names") or [f"point{i}" for i in range(count)]
@@ -281,6 +282,12 @@ def as_label(each: dict[str, Any]) -> CocoObject:
     return to_coco_object(each) | {key: each[key] for key in _KEPT_KEYS if key in each}
 
 
+def _rising(ids: Sequence[Any]) -> Sequence[Any]:
+    """The user's own ids, unless readers, which sort classes by id, would then reorder them."""
+    is_disordered = all(isinstance(each, int) for each in ids) and list(ids) != sorted(ids)
+    return range(1, len(ids) + 1) if is_disordered else ids
+
+
 def _objects_of(record: DatasetDict) -> list[CocoObject]:
     return [as_label(each) for each in record.get("annotations") or () if not each["iscrowd"]]
 
@@ -297,12 +304,15 @@ def _is_background(record: DatasetDict) -> bool:
 
 
 def unique_stems(files: Sequence[str]) -> list[str]:
-    """Returns each file's name without its suffix. Namesakes get their folder's name in front."""
+    """Returns each file's name without its suffix. Namesakes get their folder's name in front.
+
+    So do frames that name no video, since only their folders tell two videos apart.
+    """
 
     def folded(name: str) -> str:  # as macOS and Windows compare names
         return unicodedata.normalize("NFC", name).casefold()
 
-    paths = [PurePath(file.replace("\\", "/")) for file in files]
+    paths = _with_video_names([PurePath(file.replace("\\", "/")) for file in files])
     counts = Counter(folded(path.stem) for path in paths)
     taken, last_number, stems = set(counts), Counter[str](), []
     for path in paths:
@@ -315,3 +325,18 @@ def unique_stems(files: Sequence[str]) -> list[str]:
             taken.add(folded(stem))
         stems.append(stem)
     return stems
+
+
+def _with_video_names(paths: list[PurePath]) -> list[PurePath]:
+    """task1/images/frame_000000.png becomes task1_frame_000000.png, if there is a task2."""
+    frames = {path for path in paths if video_of(path.name) == ""}
+    folders = {path.parent for path in frames}
+    if len(folders) < 2:
+        return paths
+    shared = set.intersection(*(set(folder.parts) for folder in folders))
+
+    def renamed(path: PurePath) -> PurePath:
+        own = (part for part in path.parent.parts if part not in shared and part.strip("./"))
+        return path.with_name("_".join([*own, path.name]))
+
+    return [renamed(path) if path in frames else path for path in paths]

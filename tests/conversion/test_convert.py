@@ -201,3 +201,18 @@ def test_one_split_is_written_as_that_split(shapes):
 def test_namesakes_get_names_of_their_own():
     names = ["a/1.jpg", "b/1.jpg", "b/1.png", "c/a_1.jpg", "c/X.jpg", "c/x.png", ".y.jpg", "2.jpg"]
     assert unique_stems(names) == ["a_1_2", "b_1", "b_1_2", "a_1", "c_X", "c_x_2", "_.y", "2"]
+
+
+def test_frames_that_name_no_video_keep_their_folders_apart():
+    frames = [f"{task}/images/frame_{n:06}.png" for task, n in zip("aab", (0, 1, 0))]
+    assert unique_stems(frames) == ["a_frame_000000", "a_frame_000001", "b_frame_000000"]
+    assert unique_stems(frames[:2]) == ["frame_000000", "frame_000001"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_classes_are_read_back_in_the_order_that_was_asked_for(shapes, format):
+    flags = ["--classes", "angular=square+triangle,circle", "--format", format, "--output", "out"]
+    main(["--data", str(shapes), *flags])
+    assert open_splits("out")["train"].classes == ("angular", "circle")
+    with refused("all with --data, or all without"):
+        main([str(shapes), "--data", "out", *flags])

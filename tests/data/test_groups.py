@@ -44,6 +44,8 @@ def frames(*clips, count=25):
     [
         ("day1/clip 2_frame000012.jpg", "clip 2", None),
         ("images/frame_000012.PNG", "", None),
+        ("clip0_frame_0012_rgb.jpg", "clip0", None),
+        ("clipFrame12.jpg", "clip", None),
         ("Frame7.jpg", "", None),
         ("stack_page000003.png", "stack", None),
         ("drone.mp4#t=1.25.jpg", "drone", None),
@@ -97,13 +99,24 @@ def test_a_pan_with_no_telling_names_is_one_group():
     assert sorted(Counter(keys).values()) == [1, 150]
 
 
-def test_consecutive_numbers_need_less_likeness():
+@pytest.mark.parametrize(
+    ("name", "groups"),
+    [("img{}", 1), ("img{}0", 1), ("{}_left", 1), (f"img{{}}_png.rf.{HASH}", 1), ("{0}_{0}", 20)],
+)
+def test_neighbours_in_a_numbered_series_need_less_likeness(name, groups):
     wide = scene("wide", (400, 60))
-    shots = [wide.crop((2 * n, 0, 2 * n + 80, 60)) for n in range(20)]
-    for step, groups in ((1, 1), (2, 20)):
-        names = [save(f"{step}/img{n * step}.png", each) for n, each in enumerate(shots)]
-        assert len(set(group_keys(names))) == groups
-        assert len(related_images(names[:10], names[10:])) == (step == 1)
+    shots = [
+        save(f"{name.format(n)}.png", wide.crop((2 * n, 0, 2 * n + 80, 60))) for n in range(20)
+    ]
+    assert len(set(group_keys(shots))) == groups
+    assert len(related_images(shots[:10], shots[10:])) == (groups == 1)
+
+
+def test_an_original_belongs_with_roboflows_copies_of_it():
+    names = [save(name, scene(name)) for name in ("a.jpg", "b.jpg", f"a_jpg.rf.{HASH}.jpg")]
+    first, other, copy = group_keys(names)
+    assert first == copy != other
+    assert [each.first.name for each in related_images(names[:2], names[2:])] == ["a.jpg"]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -240,4 +253,4 @@ def test_real_photos_that_look_alike_are_not_grouped(data):
         return len(keys), len(set(keys)), max(Counter(keys).values())
 
     assert sizes("nuclei/*/*.png") == (100, 100, 1)
-    assert sizes("thermal/*/*.jpg") == (320, 292, 5)  # it was filmed, and has neighbouring frames
+    assert sizes("thermal/*/*.jpg") == (320, 287, 6)  # it was filmed, and has neighbouring frames

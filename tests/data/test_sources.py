@@ -7,12 +7,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import d2lite
 from d2lite.config import get_cfg
 from d2lite.config.class_map import groups_of, to_entries
 from d2lite.config.data_flags import class_overrides
 from d2lite.config.node import from_dict, to_dict
 from d2lite.data import DatasetCatalog, MetadataCatalog
-from d2lite.data.annotations.merging import HELD_OUT_RELATIVES, REPEATED_PHOTOS, split_in_name
+from d2lite.data.annotations.merging import (
+    HELD_OUT_RELATIVES,
+    MOVED_COPIES,
+    REPEATED_PHOTOS,
+    split_in_name,
+)
 from d2lite.data.annotations.opening import (
     name_to_evaluate,
     open_dataset,
@@ -21,6 +27,7 @@ from d2lite.data.annotations.opening import (
     train_and_test_names,
 )
 from d2lite.data.annotations.reader import ReadOptions
+from d2lite.data.annotations.store import load_dataset
 from d2lite.data.datasets import register_dataset
 from d2lite.engine import default_argument_parser
 from d2lite.inference.loading import override_words
@@ -187,6 +194,44 @@ def test_a_source_says_nothing_about_a_class_that_it_never_labels():
     assert unlabelled(reordered) == {**expected, "a": ["truck", "car"]}
 
 
+def test_a_converted_set_still_says_nothing_about_a_class_when_it_is_merged_again():
+    d2lite.convert([folder("cats", a="cat", b="cat"), folder("dogs", c="dog")], "pets")
+    sources = ["pets", folder("birds", d="bird")]
+    gaps = unlabelled(open_dataset(sources))
+    assert (gaps["a"], gaps["c"]) == (["dog", "bird"], ["cat", "bird"])
+    complete = options(None, None, "DATASETS.FULLY_LABELLED", "pets")
+    assert list(unlabelled(open_dataset(sources, complete))) == ["d"]
+
+
+def test_evaluating_knows_what_a_source_labels_in_its_other_splits():
+    folder("first/train", a="cat dog"), folder("first/val", b="cat")
+    scored = name_to_evaluate(["first", folder("second", c="dog")], ReadOptions())
+    assert unlabelled(load(scored)) == {"c": ["cat"]}
+
+
+def test_test_images_stay_test_images_beside_validation_ones():
+    folder("second/train", e="cat"), folder("second/test", f="cat")
+
+    def splits(*sources):
+        return {name: "".join(labels(each)) for name, each in open_splits(sources).items()}
+
+    assert splits(split_export(), "second") == {"train": "abe", "val": "c", "test": "df"}
+    assert splits("second") == {"train": "e", "val": "f"}
+    assert splits("first@val", "first@test") == {"val": "c", "test": "d"}
+
+
+def test_roboflows_copies_take_the_split_that_the_first_source_gave_their_photo():
+    def copies(version, *stems):
+        return {f"{stem}_jpg.rf.{version:032}": "cat" for stem in stems}
+
+    folder("v1/train", a="cat", **copies(1, "b")), folder("v1/valid", c="cat", **copies(1, "d"))
+    folder("v2/train", **copies(2, "a", "c", "d")), folder("v2/valid", **copies(2, "b", "e"))
+    splits = open_splits(["v1", "v2", folder("v3", **copies(3, "a", "c"))])
+    stems = {name: "".join(sorted(s[0] for s in labels(each))) for name, each in splits.items()}
+    assert stems == {"train": "aaabb", "val": "cccdde"}
+    assert splits["val"].report.counts[MOVED_COPIES] == 3
+
+
 def test_corrected_predictions_do_say_that_a_class_is_absent():
     sources = [folder("old", a="cat dog"), folder("guesses", b="cat")]
     put("guesses/labels.txt", "cat\ndog\n")
@@ -235,6 +280,12 @@ def test_classes_are_kept_renamed_merged_and_ignored():
 def test_a_wrong_class_map_is_refused(classes, ignored, message):
     with refused(message):
         open_dataset(folder("street", a="car truck"), options(classes, ignored))
+
+
+def test_a_class_is_ignored_by_the_name_that_a_models_class_map_gave_it():
+    mapped = ReadOptions(class_map=("cat", "pet=dog+bird"), ignore_classes=("pet",))
+    [record] = load_dataset(folder("set", a="cat dog bird"), mapped).records
+    assert (len(record["annotations"]), len(record["ignored_regions"])) == (1, 2)
 
 
 def test_every_way_to_write_a_class_map_gives_the_same():

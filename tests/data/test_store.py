@@ -164,6 +164,14 @@ def test_any_change_of_a_label_changes_the_fingerprint(section, fields):
     assert changed.fingerprint != stats_after(len).fingerprint
 
 
+def test_the_fingerprint_tells_an_oriented_box_from_its_mirror_image():
+    def tilted(angle):
+        box = {"rbox": [9, 9, 8, 4, angle], "segmentation": []}
+        return stats_after(lambda labels: labels["annotations"][0].update(box))
+
+    assert tilted(30).fingerprint != tilted(-30).fingerprint
+
+
 def test_place_ids_and_order_leave_the_fingerprint_as_it_is():
     first = stats_after(len)
     for same in (

@@ -137,10 +137,15 @@ def _labels_of(each: dict[str, Any], names: dict[int, str]) -> bytes:
         each["bbox_mode"] is BoxMode.XYWH_ABS,
         each["area"],
         each["iscrowd"],
-        each.get("segmentation"),
+        each.get("segmentation") or _tilted_box_of(each),
         each.get("keypoints"),
     )
     return marshal.dumps(labels, _MARSHAL_VERSION)
+
+
+def _tilted_box_of(each: dict[str, Any]) -> Any:
+    """The upright box and the area do not tell an oriented box from its mirror image."""
+    return each[RBOX] if RBOX in each and is_tilted(each[RBOX][4]) else None
 
 
 def _gaps_of(record: DatasetDict, names: dict[int, str]) -> list[bytes]:
@@ -232,7 +237,7 @@ class CleanDataset:
         wanted, counts = tuple(wanted), self.stats.objects_by_class
         if wanted == self.classes:
             return self
-        mapping = match_classes(self.name, self._names_to_match(wanted), wanted, counts)
+        mapping = match_classes(self.name, self.names_to_match(wanted), wanted, counts)
         records = self.records
         if self.stats.partly_labelled or any(mapping[index] != index for index in counts):
             records = DatasetFromList(_renumbered(record, mapping) for record in records)
@@ -250,12 +255,13 @@ class CleanDataset:
 
     def category_ids_for(self, wanted: Sequence[str]) -> tuple[Any, ...]:
         """Returns the user's own id for each of some classes, without renumbering the records."""
-        own = self._names_to_match(tuple(wanted))
+        own = self.names_to_match(wanted)
         mapping = match_classes(self.name, own, wanted, required=())
         return ids_in_order(self.category_ids, mapping, wanted, self.stats.objects_by_class)
 
-    def _names_to_match(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    def names_to_match(self, wanted: Sequence[str]) -> tuple[str, ...]:
         """The dataset's names, or those of `wanted` by position if one side has no names."""
+        wanted = tuple(wanted)
         is_one_nameless_class = self.classes == (NAMELESS,) and len(wanted) == 1
         only_numbers_wanted = wanted == tuple(map(str, range(len(wanted))))
         if is_one_nameless_class or only_numbers_wanted or not self.has_class_names:

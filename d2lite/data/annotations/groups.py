@@ -1,8 +1,9 @@
 """The images that a split keeps together: a video's frames, copies, and near-duplicates."""
 
+import bisect
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,14 +24,15 @@ from ..near_duplicates import (
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}")
 _FRAME = re.compile(
     r"""(?P<video>.*?)
-    (?: (?<![a-z])frame[-_ ]?\d+  # clip_frame000012 from d2lite, and frame_000012 from CVAT
+    (?: (?:(?<![a-z])frame|(?-i:Frame))[-_ ]?  # clip_frame000012, or CVAT's frame_000012
+        (?:\d{3,}[-_ .].*|\d+)  # a padded number may have a suffix, as in frame_0012_rgb
       | _page\d{6}  # a stack's page, from d2lite
       | [._](?:mp4|mov|avi|mkv|webm|m4v|wmv|mpg|mts)(?:[-_]|\#t=)[\d.]+  # from Roboflow and VoTT
     )(?:_(?:jpe?g|png))*""",
     re.IGNORECASE | re.VERBOSE,
 )
-_NUMBERED = re.compile(r"(.*?)(\d{1,18})")
-_NEXT_SHOT = 0.6  # the similarity that is enough between 0012.jpg and 0013.jpg
+_NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)")
+_NEXT_SHOT = 0.6  # the similarity that is enough between 0010.jpg and the next, such as 0020.jpg
 _STRETCH = 20  # the fewest consecutive images in a stretch, in a group that has several of those
 
 
@@ -40,14 +42,26 @@ def original_of(file: str) -> str | None:
     return match[1] if match else None
 
 
+def originals_of(files: Sequence[str]) -> list[str | None]:
+    """Returns each file's `original_of`. An a.jpg whose copies are among them gets theirs."""
+    originals = list(map(original_of, files))
+    copied = set(originals)
+    plain = (re.sub(r"\.(?=\w+$)", "_", os.path.basename(file)) for file in files)
+    return [own or (name if name in copied else None) for own, name in zip(originals, plain)]
+
+
 def video_of(file: str) -> str | None:
     """Returns the video that a frame's name mentions, "" if it names none, or None for a photo."""
-    match = _FRAME.fullmatch(original_of(file) or _stem_of(file))
+    match = _FRAME.fullmatch(_given_name(file))
     return match["video"].rstrip("-_. ") if match else None
 
 
 def _stem_of(file: str) -> str:
     return os.path.splitext(os.path.basename(file))[0]
+
+
+def _given_name(file: str) -> str:
+    return original_of(file) or _stem_of(file)
 
 
 def _video_key(file: str) -> str | None:
@@ -81,9 +95,10 @@ def group_keys(files: Sequence[str]) -> list[str]:
     folders = {folder: n for n, folder in enumerate(dict.fromkeys(map(os.path.dirname, files)))}
     order = sorted(files, key=lambda file: (folders[os.path.dirname(file)], len(file), file))
     keys, looks = own_keys(order), signatures(order)
-    groups, names = duplicate_groups(looks), [os.path.splitext(file)[0] for file in order]
+    groups = duplicate_groups(looks)
+    names = [f"{os.path.dirname(file)}/{_given_name(file)}" for file in order]
     join_groups(groups, *_consecutive_shots(names, looks, names, looks))
-    for shared in (keys, file_digests(order), list(map(_video_key, order))):
+    for shared in (keys, file_digests(order), originals_of(order), list(map(_video_key, order))):
         _join_equal(groups, shared)
     # Only a group whose members have different keys depends on which of them is first.
     mixed = {group for group, key in zip(groups.tolist(), keys) if key != keys[group]}
@@ -112,19 +127,22 @@ def _seniority(file: str) -> str:
 def _consecutive_shots(
     names: Sequence[str], looks: np.ndarray, other_names: Sequence[str], other_looks: np.ndarray
 ) -> np.ndarray:
-    """(2, P): pairs of rows whose names end in consecutive numbers, and that look much alike."""
+    """(2, P): pairs of rows that look much alike, and follow each other in a numbered series."""
 
-    def numbered(names: Sequence[str]) -> dict[tuple[str, int], int]:
-        matches = enumerate(map(_NUMBERED.fullmatch, names))
-        return {(match[1], int(match[2])): row for row, match in matches if match}
+    def series_in(names: Sequence[str]) -> dict[tuple[str, str], list[tuple[int, int]]]:
+        series = defaultdict(list)
+        for row, match in enumerate(map(_NUMBERED.fullmatch, names)):
+            if match:
+                series[match[1], match[3]].append((int(match[2]), row))
+        return {name: sorted(shots) for name, shots in series.items()}
 
-    others = numbered(other_names)
-    found = [
-        (row, others[start, number + step])
-        for (start, number), row in numbered(names).items()
-        for step in (-1, 1)
-        if (start, number + step) in others
-    ]
+    found, other_series = [], series_in(other_names)
+    for name, shots in series_in(names).items():
+        others = other_series.get(name, [])
+        for number, row in shots:
+            before, after = (bisect.bisect_left(others, (n, 0)) for n in (number, number + 1))
+            neighbours = others[max(before - 1, 0) : before] + others[after : after + 1]
+            found += [(row, other) for _, other in neighbours]
     pairs = np.array(found, int).reshape(-1, 2).T
     return pairs[:, similarities(looks[pairs[0]], other_looks[pairs[1]]) > _NEXT_SHOT]
 
@@ -148,15 +166,16 @@ def related_images(firsts: Sequence[str], seconds: Sequence[str]) -> list[Relate
     """Returns a pair for each of `seconds` that has a relative, but no twin, among `firsts`."""
     looks, first_looks = signatures(seconds), signatures(firsts)
     nearest = nearest_duplicates(looks, first_looks)
-    stems, first_stems = (list(map(_stem_of, files)) for files in (seconds, firsts))
+    stems, first_stems = (list(map(_given_name, files)) for files in (seconds, firsts))
     rows, partners = _consecutive_shots(stems, looks, first_stems, first_looks)
     nearest[rows] = partners
-    originals = {original_of(file): file for file in firsts if original_of(file)}
+    original = dict(zip([*firsts, *seconds], originals_of([*firsts, *seconds])))
+    originals = {original[file]: file for file in firsts if original[file]}
     videos = {_video_key(file): file for file in firsts if _video_key(file)}
     twins, pairs = set(file_digests(firsts)), []
     for file, digest, row in zip(seconds, file_digests(seconds), nearest.tolist()):
         relatives = {
-            "Roboflow's copies of one photo": originals.get(original_of(file)),
+            "Roboflow's copies of one photo": originals.get(original[file] or ""),
             "near-duplicates": firsts[row] if row >= 0 else None,
             "frames of one video": videos.get(_video_key(file)),
         }

@@ -17,12 +17,14 @@ from ...utils.logger import log_first_n
 from .classes import NAMELESS, find_class
 from .cleaner import Report, id_key
 from .dataset import CleanDataset
+from .groups import originals_of
 from .reader import RawDataset, ReadOptions
 from .sources import FileSource
 from .splits import SPLIT_WORDS, SPLITS, side_of, sides_beside_splits, split_called, split_named_in
 
 REPEATED_PHOTOS = "photos that a later source has too, used once with the later labels"
 HELD_OUT_RELATIVES = "new near-duplicates or frames of held-out images, held out too"
+MOVED_COPIES = "Roboflow's copies of an earlier source's photos, moved to those photos' split"
 
 _PLUS = " + "
 # What describes one source's own files or class numbers, and so not the merged set.
@@ -75,10 +77,7 @@ def parts_of(name: str, source: Any, options: ReadOptions) -> dict[str | None, A
         if source.split:
             return {SPLIT_WORDS.get(source.split): source}
         if len(found := source.parts(options)) > 1:
-            parts = {split: replace(source, split=split) for split in SPLITS if split in found}
-            if "val" not in parts and "test" in parts:  # which is then scored
-                parts["val"] = parts.pop("test")
-            return dict(parts.items())
+            return {split: replace(source, split=split) for split in SPLITS if split in found}
     return {split_in_name(name): source}
 
 
@@ -96,9 +95,16 @@ class _Place(NamedTuple):
 
 
 def merge(
-    name: str, parts: Sequence[Part], split: str | None, options: ReadOptions
+    name: str,
+    parts: Sequence[Part],
+    split: str | None,
+    options: ReadOptions,
+    unused: Sequence[Part] = (),
 ) -> CleanDataset:
-    """Returns one split of the sources together, or with None, all their images."""
+    """Returns one split of the sources together, or with None, all their images.
+
+    `unused` are the other splits of a source such as "export@val". They show what it labels.
+    """
     photos, report = _photos_in(parts), Report()
     if split:
         sides = _sides_of(name, parts, photos, options, report)
@@ -120,9 +126,9 @@ def merge(
         report.add(parts[position].dataset.report)
     classes, datasets = _with_common_classes(parts)
     records = [datasets[part].records[record] for part, record in chosen]
-    _mark_unlabelled(
-        records, [parts[p].source for p, _ in chosen], parts, datasets, options, report
-    )
+    labelled = _labelled_by_source([*parts, *unused], classes)
+    sources = [parts[part].source for part, _ in chosen]
+    _mark_unlabelled(records, sources, labelled, classes, options, report)
     if len({id_key(record["image_id"]) for record in records}) < len(records):
         records = [{**record, "image_id": number} for number, record in enumerate(records, 1)]
     return replace(
@@ -157,7 +163,7 @@ def _sides_of(
 ) -> list[str]:
     """Each photo's split. The first source that has a say decides, so a correction moves none."""
     said = [part.split for part in parts]
-    if all(said) and "train" not in said:  # a lone "cats_val" is split as a lone val.json is
+    if set(said) in ({"val"}, {"test"}):  # a lone "cats_val" is split as a lone val.json is
         said = [None] * len(parts)
     if "val" not in said:
         said = ["val" if split == "test" else split for split in said]
@@ -172,16 +178,39 @@ def _sides_of(
     for part in parts:
         is_whole = sum(each.source == part.source for each in parts) == 1
         if is_whole and part.split in ("val", "test"):
-            message = f"{part.source} is named as a {part.split} set, so it is not trained on."
+            message = (
+                f"{part.source} is named as a {part.split} set, so it is not trained on. "
+                "If it is none, rename it."
+            )
             log_first_n(logging.INFO, message, key="message")
     sides = [next(filter(None, (said[part] for part, _ in places)), "") for places in photos]
-    if all(sides) or options.split_by != "group" or not all(files):
+    if options.split_by != "group" or not all(files):
         return [side or "train" for side in sides]
+    sources = [parts[places[0].part].source for places in photos]
+    sides = _with_copies_together(files, sources, sides, report)
+    if all(sides):
+        return sides
     placed = sides_beside_splits(files, sides, name.rpartition("@")[0])
     for before, side, file in zip(sides, placed, files):
         if not before and side != "train":
             report.note(HELD_OUT_RELATIVES, os.path.basename(file))
     return placed
+
+
+def _with_copies_together(
+    files: list[str], sources: list[str], sides: list[str], report: Report
+) -> list[str]:
+    """Two versions of a Roboflow set have one photo in other bytes, and maybe in other splits."""
+    first: dict[str, tuple[str, str]] = {}
+    together = []
+    for file, original, source, side in zip(files, originals_of(files), sources, sides):
+        if original and side:
+            first_source, first_side = first.setdefault(original, (source, side))
+            if first_source != source and first_side != side:
+                report.note(MOVED_COPIES, os.path.basename(file))
+                side = first_side
+        together.append(side)
+    return together
 
 
 def _with_common_classes(parts: Sequence[Part]) -> tuple[tuple[str, ...], list[CleanDataset]]:
@@ -197,36 +226,45 @@ def _with_common_classes(parts: Sequence[Part]) -> tuple[tuple[str, ...], list[C
             raise UserError(
                 f"{source} does not name its classes, so they cannot be matched to the other "
                 f"sources' {some_of(classes)}.\n"
-                "Name them in its labels, or as thing_classes in a registered dataset's metadata."
+                "Name them in its labels, or as thing_classes in a registered dataset's metadata. "
+                f"Or convert it first, with: --classes NAME={dataset.classes[0]}"
             )
     return tuple(classes), [each.with_classes(classes) for each in datasets]
+
+
+def _labelled_by_source(parts: Sequence[Part], classes: Sequence[str]) -> dict[str, set[int]]:
+    """The indices in `classes` of those that each source has labelled."""
+    labelled: dict[str, set[int]] = {part.source: set() for part in parts}
+    for source, _, dataset in parts:
+        names = dataset.names_to_match(classes)
+        own = [names[index] for index in +dataset.stats.objects_by_class]
+        if _began_as_predictions(dataset):  # whoever corrected them deleted the false ones
+            own += dataset.real_classes()
+        found = (find_class(name, classes) for name in own)
+        labelled[source] |= {index for index in found if index is not None}
+    return labelled
 
 
 def _mark_unlabelled(
     records: list[DatasetDict],
     sources: list[str],
-    parts: Sequence[Part],
-    datasets: Sequence[CleanDataset],
+    labelled: dict[str, set[int]],
+    classes: Sequence[str],
     options: ReadOptions,
     report: Report,
 ) -> None:
-    """Lists in each record the classes of which others have objects, and its source has none."""
-    labelled: dict[str, set[int]] = {part.source: set() for part in parts}
-    for part, dataset in zip(parts, datasets):
-        labelled[part.source] |= set(+dataset.stats.objects_by_class)
-        if _began_as_predictions(part.dataset):  # whoever corrected them deleted the false ones
-            listed = (find_class(name, dataset.classes) for name in part.dataset.real_classes())
-            labelled[part.source] |= {index for index in listed if index is not None}
+    """Adds to each record the classes of which others have objects, and its source has none."""
     complete = {os.path.normpath(name) for name in options.fully_labelled}
     present = {each["category_id"] for one in records for each in one.get("annotations") or ()}
     for record, source in zip(records, sources):
+        if os.path.normpath(source.removesuffix("@val")) in complete:
+            record.pop(UNLABELLED_CLASSES, None)
         # A source with no object at all is a set of backgrounds, which says that none is there.
-        is_complete = (
-            not labelled[source] or os.path.normpath(source.removesuffix("@val")) in complete
-        )
-        if not is_complete and (unlabelled := sorted(present - labelled[source])):
-            record[UNLABELLED_CLASSES] = unlabelled
-            names = some_of(repr(datasets[0].classes[index]) for index in unlabelled)
+        elif labelled[source] and (unlabelled := present - labelled[source]):
+            record[UNLABELLED_CLASSES] = sorted(
+                unlabelled.union(record.get(UNLABELLED_CLASSES, ()))
+            )
+            names = some_of(repr(classes[index]) for index in sorted(unlabelled))
             change = f"images that say nothing about {names}, which {source} never labels"
             report.note(change, os.path.basename(str(record.get("file_name"))))
 

@@ -57,10 +57,11 @@ def _opened(
 
 
 def splits_of(names: Sequence[str], options: ReadOptions) -> list[str]:
-    """Returns the splits that some sources have together. "train" and "val" are always there."""
+    """Returns the splits that some sources have together. "val" is always there."""
     said = _own_splits(names, options)
-    has_test = {"val", "test"} <= said and bool(said & {"train", None})
-    return list(SPLITS if has_test else SPLITS[:2])
+    if said == {"val", "test"}:
+        return ["val", "test"]
+    return list(SPLITS if {"val", "test"} <= said else SPLITS[:2])
 
 
 def _own_splits(names: Sequence[str], options: ReadOptions) -> set[str | None]:

@@ -23,6 +23,7 @@ from .dataset import CleanDataset, clean_dataset
 from .merging import MergedSource, Part, merge, merged_source_named, parts_of
 from .reader import RawDataset, ReadOptions
 from .sources import FileSource, source_at
+from .splits import SPLITS
 
 _Key = tuple[str, ReadOptions]
 
@@ -86,8 +87,10 @@ class DatasetStore:
         crowds = options.crowd_as_objects
         if isinstance(source, MergedSource):
             parts = [part for each in source.members for part in self._parts_of(each, options)]
+            several = source.members if len(source.members) > 1 else ()
+            unused = [part for each in several for part in self._rest_of(each, options)]
             with gc_paused():
-                return merge(name, parts, source.split, options)
+                return merge(name, parts, source.split, options, unused)
         if not isinstance(source, FileSource):
             # Every rank calls a user's function, since it may do more than return the records.
             raw = _from_function(source, MetadataCatalog.get(name))
@@ -100,13 +103,23 @@ class DatasetStore:
                 lambda: clean_dataset(name, source.read(options), crowds, is_from_files=True),
             )
 
-    def _parts_of(self, name: str, options: ReadOptions) -> Iterator[Part]:
-        for split, source in parts_of(
-            name, source_of(name) or DatasetCatalog[name], options
-        ).items():
-            if (name, split, options) not in self._parts:
-                self._parts[name, split, options] = self._read(name, source, options)
-            yield Part(name, split, self._parts[name, split, options])
+    def _parts_of(self, name: str, options: ReadOptions) -> list[Part]:
+        sources = parts_of(name, source_of(name) or DatasetCatalog[name], options)
+        return [self._part(name, split, source, options) for split, source in sources.items()]
+
+    def _rest_of(self, name: str, options: ReadOptions) -> list[Part]:
+        """The other splits of a source such as "export@val", as far as they can be read."""
+        source, rest = source_of(name), []
+        if isinstance(source, FileSource) and source.split:
+            for split in sorted(source.parts(options).keys() & set(SPLITS) - {source.split}):
+                with suppress(UserError):
+                    rest.append(self._part(name, split, replace(source, split=split), options))
+        return rest
+
+    def _part(self, name: str, split: str | None, source: Any, options: ReadOptions) -> Part:
+        if (name, split, options) not in self._parts:
+            self._parts[name, split, options] = self._read(name, source, options)
+        return Part(name, split, self._parts[name, split, options])
 
     @contextmanager
     def shared_between_ranks(self) -> Iterator[None]:

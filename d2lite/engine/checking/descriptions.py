@@ -118,7 +118,7 @@ def find_related_images(datasets: Sequence[CleanDataset]) -> list[RelatedImages]
 def describe_overlap(shared: list[list[Path]], related: list[RelatedImages]) -> str:
     """Returns what the splits have in common."""
     if not shared and not related:
-        return "No image is in two splits. Nor are near-duplicates, or the frames of one video."
+        return "No image is in two splits. No near-duplicates or frames were found in two, either."
     parts = [_describe_shared(shared)] if shared else []
     return "\n".join(parts + ([_describe_related(related)] if related else []))
 
