@@ -138,6 +138,12 @@ def test_the_checkpoint_remembers_the_class_map(cfg, shapes, log):
     wider = plan_of(cfg, more, f"{start} OUTPUT_DIR third {CLASS_MAP} bus,vehicle")
     assert wider.cfg.DATASETS.CLASS_MAP == ("bus", "vehicle=vehicle+car+truck")
     assert wider.train[0].stats.objects == load_dataset(more).stats.objects
+    cars = plan_of(cfg, more, f"{start} OUTPUT_DIR third {CLASS_MAP} vehicle=car")
+    assert cars.cfg.DATASETS.CLASS_MAP == ("vehicle=car",)
+    command = f"{QUICK} {start} DATASETS.TRAIN {more} DATASETS.TEST [] {CLASS_MAP} bus,vehicle"
+    train(cfg, f"{command} OUTPUT_DIR cut", crash_at=1)
+    train(cfg, f"{command} OUTPUT_DIR cut", resume=True)
+    assert saved("cut")["datasets"]["train"][0]["objects"] == wider.train[0].stats.objects
     plan_of(cfg, more, f"{start} OUTPUT_DIR fourth")
     assert "leaves out 'bus'" in log.text and "--classes vehicle,bus" in log.text
     assert run.load(classes="vehicle=car+truck").class_names == ["vehicle"]

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from ...checkpoint.class_rows import are_placeholders
 from ...checkpoint.weights import Weights, read_weights
 from ...config import CfgNode
-from ...config.class_map import CLASS_MAP, IGNORE_CLASSES, groups_of, names_in_map, to_entries
+from ...config.class_map import (
+    CLASS_MAP,
+    IGNORE_CLASSES,
+    Groups,
+    groups_of,
+    names_in_map,
+    to_entries,
+)
 from ...config.node import flatten, with_overrides
 from ...config.reading import settings_of
 from ...data.annotations.class_mapping import check_class_names, for_labels, targets_of
@@ -107,7 +114,10 @@ def _inherited_maps(
         if (kept := _missing(members, options.ignore_classes))
     }
     if theirs and options.class_map:
-        keys[CLASS_MAP] = to_entries(for_labels(theirs, groups_of(options.class_map)))
+        own = groups_of(options.class_map)  # in which vehicle=car takes no truck, but vehicle does
+        unlisted = _missing(list(theirs), [each for members in own.values() for each in members])
+        listed = {name: members for name, members in theirs.items() if name not in unlisted}
+        keys[CLASS_MAP] = to_entries(for_labels(listed, own))
     elif theirs and CLASS_MAP not in typed:
         keys[CLASS_MAP] = entries = to_entries(theirs)
         _say(f"As MODEL.WEIGHTS was trained, {CLASS_MAP} is {','.join(entries)}.")
@@ -162,6 +172,12 @@ def _say(message: str) -> None:
     log_first_n(logging.INFO, message, key="message")
 
 
+def _was_widened(own: Groups, saved: Groups) -> bool:
+    """Whether `saved` is `own` with the further members that `_inherited_maps` appends."""
+    starts = {name: members[: len(own.get(name, ()))] for name, members in saved.items()}
+    return own != saved and list(own.items()) == list(starts.items())
+
+
 def with_saved_classes(
     cfg: CfgNode, saved_cfg: Mapping[str, Any], names: Sequence[str], typed: Collection[str]
 ) -> CfgNode:
@@ -171,13 +187,17 @@ def with_saved_classes(
     # Runs of earlier releases lack these keys, and taught as background whatever had no label.
     keys |= {_CROWDS: saved.get(_CROWDS, False), _UNLABELLED: saved.get(_UNLABELLED, ())}
     keys[_FULLY_LABELLED] = own[_FULLY_LABELLED] or saved.get(_FULLY_LABELLED, ())
-    cfg = with_overrides(cfg, {key: keys[key] for key in keys if key not in typed})
+    keys = {key: keys[key] for key in keys if key not in typed}
+    if _was_widened(groups_of(own[CLASS_MAP]), groups_of(saved.get(CLASS_MAP, ()))):
+        keys[CLASS_MAP] = saved[CLASS_MAP]
+        _say(f"As the run began, {CLASS_MAP} is {','.join(saved[CLASS_MAP])}.")
+    cfg = with_overrides(cfg, keys)
     if own.MODEL.CLASS_NAMES or are_placeholders(names) or not cfg.DATASETS.TRAIN:
         return cfg
     # A class with no object may have come from the start weights, or be listed only since.
     listed = training_classes(cfg, store_of(cfg), len(names))
     is_changed = _missing(_with_objects(cfg), names) or _missing(
-        names, [*listed, *keys[_UNLABELLED]]
+        names, [*listed, *saved.get(_UNLABELLED, ())]
     )
     is_same_set = len(listed) == len(names) and not _missing(listed, names)
     return cfg if is_changed or is_same_set else with_overrides(cfg, {_NAMES: names})
