@@ -16,8 +16,8 @@ import numpy as np
 from ..data.annotations.opening import Data, open_dataset
 from ..data.datasets.predicted import read_inputs
 from ..distributed.launch.launcher import launch
-from ..inference.formats import format_names
-from ..inference.job import predict, settings_key
+from ..inference.formats import FORMATS, format_names
+from ..inference.job import OWNER, predict, settings_key
 from ..inference.journal import Entry, Journal, key_of, records_folder
 from ..inference.loading import check_threshold, load, model_path
 from ..inference.model import Model
@@ -92,16 +92,17 @@ def select(
         raise UserError(f"the count is {count}. Give the number of photos to pick: --count 20")
     model, folder = model_path(model), local_folder(output, "--output")
     formats = format_names(formats)
+    if "mot" in formats:
+        raise UserError("--format mot holds a video's tracks, and select picks photos.")
     check_threshold(options.get("score_threshold"))
-    for_scoring = {**options, "score_threshold": None, "refine_masks": False}
     dataset = None if data is None else open_dataset(data)
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     photos, signatures = find_candidates(given, dataset, folder)
     labelled = Labelled.of(dataset) if dataset else Labelled()
-    job = _Job(model, for_scoring, photos, signatures, labelled, count, folder)
+    job = _Job(model, options, photos, signatures, labelled, count, folder, formats)
     picks: list[Pick] = launch(_run, num_gpus, args=(job,))
     predict(model, [each.path for each in picks], output=folder, formats=formats, **options)
-    lines = indented_lines(f"{os.path.basename(each.path)}: {each.reason}" for each in picks)
+    lines = indented_lines(f"{os.path.relpath(each.path)}: {each.reason}" for each in picks)
     table = OutputFolder(folder, _COMMAND).path_for(_TABLE)
     logger.info("Picked %s, with the reasons in %s:%s", count_of(len(picks), "photo"), table, lines)
     return picks
@@ -116,18 +117,21 @@ class _Job:
     labelled: Labelled
     count: int
     output: Path
+    formats: tuple[str, ...]
 
 
 def _run(job: _Job) -> list[Pick]:
     """What every rank does. Rank 0 also picks, and writes the table."""
     ensure_logger()
-    model = load(job.model, **job.options)
-    settings = settings_key(model, job.options)
+    options = {**job.options, "score_threshold": None, "refine_masks": False}
+    model = load(job.model, **options)
+    settings = settings_key(model, options)
     trained = model.info.trained_images.resolved().among(each.digest for each in job.photos)
     photos = {key_of(each.digest): each for each in job.photos if each.digest not in trained}
     labels = [(each.objects, os.path.basename(each.file_name)) for each in job.labelled.sample]
     request = {"key": key_of(settings, list(photos), labels), "count": job.count}
     _refuse_other_picks(job.output, request)
+    _check_guesses(job, model)
 
     picks, score = [], functools.partial(_score, model)
     with doing_once(score, photos, job.output, _COMMAND, settings, "Scoring photos") as journal:
@@ -138,6 +142,13 @@ def _run(job: _Job) -> list[Pick]:
                 with explaining_write_errors(job.output):
                     write_text(_request_file(job.output), json.dumps(request))
     return comm.broadcast(picks)
+
+
+def _check_guesses(job: _Job, model: Model) -> None:
+    """Refuses what writing the guesses would, before all the photos are scored."""
+    model = load(job.model, **job.options) if job.options.get("refine_masks") else model
+    for name in job.formats:
+        FORMATS[name].check(OutputFolder(job.output, OWNER), model, [])
 
 
 def _request_file(output: Path) -> Path:

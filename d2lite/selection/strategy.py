@@ -25,6 +25,7 @@ _NEIGHBOURS = 0.1  # the share of pairs of photos that count as alike
 _ALWAYS_ALIKE = 0.3  # a distance between appearances, such as that of 10 grey levels
 _LEAST_COVERAGE = 0.25  # so that uncertainty still decides once every kind of photo is covered
 _MOST_RARITY = 3
+_BLANK_TEXTURE = 0.2  # the most in any of a blank photo's textures: about one grey level of detail
 
 
 class Choice(NamedTuple):
@@ -99,16 +100,32 @@ def best_first(
     queue = [(-worth(index), index) for index in range(len(weights))]
     heapq.heapify(queue)
     picked: list[int] = []
+    blanks = labelled[_is_blank(labelled)]
     while queue:
         _, index = heapq.heappop(queue)
         if queue and (entry := (-worth(index), index)) > queue[0]:
             heapq.heappush(queue, entry)
+        elif _repeats_a_blank(own := appearances[index], blanks):
+            continue
         elif nearest_duplicates(signatures[[index]], signatures[picked])[0] < 0:
-            own, known = appearances[index], np.concatenate([labelled, appearances[picked]])
+            known = np.concatenate([labelled, appearances[picked]])
             similar = int(coverage.is_alike(own, appearances).sum()) - 1
             yield Choice(index, similar, not coverage.is_alike(own, known).any())
             picked.append(index)
             coverage.add(own)
+            blanks = np.vstack([blanks, own]) if _is_blank(own) else blanks
+
+
+def _is_blank(appearances: np.ndarray) -> np.ndarray:
+    """Whether each of (..., D) appearances has no detail at any scale, as under a lens cap."""
+    return (appearances[..., -2 * _OCTAVES :] < _BLANK_TEXTURE).all(axis=-1)
+
+
+def _repeats_a_blank(photo: np.ndarray, blanks: np.ndarray) -> bool:
+    """Signatures tell nothing of blank photos, so those of one colour count as duplicates."""
+    colors = slice(-2 * _OCTAVES)
+    distances = _squared_distances(photo[colors], blanks[:, colors])
+    return bool(_is_blank(photo) and (distances <= _ALWAYS_ALIKE**2).any())
 
 
 class _Coverage:

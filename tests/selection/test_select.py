@@ -153,3 +153,20 @@ def test_two_workers_pick_what_one_does(cfg, shapes):
     assert "Picked 3 photos" in run(*command, "--output one")
     run(*command, "--output two --num-gpus 2")
     assert Path("one/selection.csv").read_text() == Path("two/selection.csv").read_text()
+
+
+def test_blank_frames_of_one_colour_are_one_photo(select):
+    random = np.random.default_rng(0)
+    for number in range(3):
+        save(f"photos/black{number}.png", np.zeros((480 + number, 640, 3), np.uint8))
+        save(f"photos/night{number}.png", random.integers(0, 6, (480, 640, 3), np.uint8))
+    save("photos/white.png", np.full((480, 640, 3), 120, np.uint8))
+    picks = select(count=20)
+    assert len(picks) == 8 and {*"012345", "white"} <= picks.keys()
+
+
+@pytest.mark.parametrize(("format", "message"), [("mot", "picks photos"), ("semantic", "is for")])
+def test_a_format_that_cannot_be_written_is_refused_before_scoring(select, format, message):
+    with refused(message):
+        select(formats=format)
+    assert not Path("out").exists()
