@@ -92,14 +92,13 @@ def convert(
     for dataset in splits.values():
         check_image_files(dataset, headers=len(dataset.records))
         _require_images_outside(folder.path, dataset)
-    description = ""
-    if masks_from_boxes:
-        splits = with_masks(splits, os.fspath(sam_model), folder.path, num_gpus)
-        description = describe_masks(splits, os.fspath(sam_model))
+    sam = os.fspath(sam_model) if masks_from_boxes else None
+    if sam is not None:
+        splits = with_masks(splits, sam, folder.path, num_gpus)
         earlier = _earlier_dataset(folder)  # which may have been edited in all that time
     for path in earlier:  # first, so that no stop can leave an image in two splits
         folder.remove(path)
-    writer = kind(folder, splits, description)
+    writer = kind(folder, splits, describe_masks(splits, sam))
     writer.write()
     sizes = ", ".join(f"{split} {count_of(n, 'image')}" for split, n in writer.written.items())
     logger.info(

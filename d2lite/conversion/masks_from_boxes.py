@@ -23,11 +23,12 @@ from ..inference.resumable import doing_once
 from ..runtime.output_folder import OutputFolder
 from ..runtime.spreadsheets import csv_text
 from ..runtime.wording import count_of, indented_lines
+from ..structures.fields import MASK_SCORE
 from ..structures.oriented import RBOX
 from ..structures.rle import rle_counts
 from ..utils.catalog import DatasetDict
 from ..utils.logger import ensure_logger
-from .writing import MASK_SCORE, unique_stems
+from .writing import has_a_models_mask, unique_stems
 
 logger = logging.getLogger(__name__)
 
@@ -72,10 +73,15 @@ def with_masks(splits: Splits, sam: str, output: Path, num_gpus: int) -> dict[st
     return {split: each.with_records(_outlined(each, journal)) for split, each in splits.items()}
 
 
-def describe_masks(splits: Splits, sam: str) -> str:
-    """The sentence with which a dataset says who made its masks, or "" if no model did."""
+def describe_masks(splits: Splits, sam: str | None) -> str:
+    """The sentence with which a dataset says who made its masks, or "" if no model did.
+
+    `sam` is None if they were outlined in an earlier conversion.
+    """
     if not any(_scored_masks(splits)):
         return ""
+    if sam is None:
+        return f"Model-labelled masks: a model outlined the objects that have a {MASK_SCORE}."
     name = sam if "://" in sam else Path(sam).name  # a path is private
     return f"Model-labelled masks: SAM 2 ({name}) outlined the objects that had only a box."
 
@@ -100,7 +106,7 @@ def _scored_masks(splits: Splits) -> Iterator[tuple[Any, ...]]:
     for split, dataset in splits.items():
         stems = unique_stems([image.file_name for image in dataset.stats.images])
         for stem, record in zip(stems, dataset.records):
-            for each in (each for each in record.get("annotations") or () if MASK_SCORE in each):
+            for each in filter(has_a_models_mask, record.get("annotations") or ()):
                 name, corners = dataset.classes[each["category_id"]], map(round, corners_of(each))
                 yield each[MASK_SCORE], split, stem, name, *corners
 

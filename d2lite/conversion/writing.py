@@ -14,7 +14,7 @@ from ..data.annotations.dataset import IGNORED_REGIONS, UNLABELLED_CLASSES, Clea
 from ..data.annotations.groups import video_of
 from ..data.datasets.coco import UNLABELLED_IDS, to_coco_object
 from ..data.datasets.dota import CLASS_LIST
-from ..data.datasets.labelme import BACKGROUND, IGNORE
+from ..data.datasets.labelme import BACKGROUND, IGNORE, MODELS_MASK
 from ..data.images.copying import shareable_copy
 from ..data.progress import with_progress
 from ..inference.formats.base import write_json_lists
@@ -23,11 +23,10 @@ from ..inference.formats.polygons import data_yaml, labelme_file, yolo_file, yol
 from ..inference.formats.tables import coco_categories
 from ..runtime.output_folder import OutputFolder
 from ..runtime.paths import PathManager
-from ..structures.fields import CocoObject
+from ..structures.fields import MASK_SCORE, CocoObject
 from ..structures.oriented import rbox_of
 from ..utils.catalog import DatasetDict
 
-MASK_SCORE = "mask_score"  # of an object whose mask a model drew
 PROPOSALS = "proposals"  # in a record: a model's guesses, which stay background until relabelled
 
 _KEPT_KEYS = ("category_id", "rbox", "description", MASK_SCORE)
@@ -181,6 +180,8 @@ class YoloWriter(DatasetWriter):
                 self.note("masks, left out since the rows are poses", record)
             points = each.get("keypoints", [])
             return {**each, "keypoints": points + [0] * (3 * len(self.point_names) - len(points))}
+        if has_a_models_mask(each):
+            self.note("a model's masks, marked only in a comment, which is not read back", record)
         mask = each.get("segmentation")
         if has_masks and mask is None:
             self.note("boxes with no mask, written as polygons of four corners", record)
@@ -214,6 +215,9 @@ class LabelmeWriter(DatasetWriter):
                     self.note(f"crowds, written as {IGNORE}, which has no class", record)
                 if isinstance(each.get("segmentation"), dict):
                     self.note(_TRACED, record)
+                mask = each.get("segmentation")
+                if "rbox" in each and mask and not is_quadrilateral(mask):
+                    self.note("oriented boxes, left out for their objects' masks", record)
                 if any(each.get("keypoints", ())[2::3]):
                     self.note("poses, written as points, which d2lite does not read back", record)
             write_labelme(record, self.folder, name, self.classes, self.point_names)
@@ -234,7 +238,8 @@ class DotaWriter(DatasetWriter):
             objects = [each for each in record["annotations"] if not each["iscrowd"]]
             for each in objects:
                 if "segmentation" in each and not is_quadrilateral(each["segmentation"]):
-                    self.note("masks, written as the smallest rectangle around each", record)
+                    around = "written as the smallest rectangle around each"
+                    self.note(f"masks, {'left out' if 'rbox' in each else around}", record)
                 if "keypoints" in each:
                     self.note("poses, left out", record)
             with self.folder.writing(f"labelTxt/{split}/{PurePath(name).stem}.txt") as file:
@@ -271,10 +276,15 @@ def write_labelme(
     for index, shapes in enumerate([_regions_of(record), map(as_label, record.get(PROPOSALS, ()))]):
         objects += [{**each, "category_id": len(classes) + index} for each in shapes]
     names = [*classes, IGNORE, BACKGROUND]
-    for each in (each for each in objects if MASK_SCORE in each):
-        each.setdefault("description", f"a model's mask, score {each[MASK_SCORE]:.3f}")
+    for each in filter(has_a_models_mask, objects):
+        each.setdefault("description", f"{MODELS_MASK}{each[MASK_SCORE]:.3f}")
     with folder.writing(f"{os.path.splitext(image_name)[0]}.json") as file:
         file.write(labelme_file(objects, image_name, size, names, point_names))
+
+
+def has_a_models_mask(each: dict[str, Any]) -> bool:
+    """Whether `--masks-from-boxes` outlined an object, in this conversion or an earlier one."""
+    return isinstance(each.get(MASK_SCORE), int | float)
 
 
 def as_label(each: dict[str, Any]) -> CocoObject:

@@ -166,7 +166,8 @@ def _views(
 ) -> Iterator[tuple[Image.Image, list[_Placement]]]:
     """Yields squares for SAM to look at, each with the objects to outline in it."""
     size = np.array(image.shape[1::-1])
-    is_small = (boxes[:, 2:] - boxes[:, :2] < _SMALL * size).all(axis=1)
+    sides = size.clip(min=size.max() / 2)  # a long strip is squashed, however tall its objects are
+    is_small = (boxes[:, 2:] - boxes[:, :2] < _SMALL * sides).all(axis=1)
     is_small |= isinstance(image, WindowedImage)  # which is too large to be read whole
     if large := np.flatnonzero(~is_small).tolist():
         whole = Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC)

@@ -20,6 +20,8 @@ from .rotated_boxes import RotatedBoxes
 # From COCO's keypoints, which are pixel indices, to the coordinates that boxes have.
 KEYPOINT_SHIFT = (0.5, 0.5, 0)
 
+MASK_SCORE = "mask_score"  # of a label whose mask a model drew
+
 # One detection as COCO writes it, but with a class index as its "category_id".
 CocoObject = dict[str, Any]
 

@@ -97,6 +97,26 @@ def test_each_format_says_that_the_masks_are_a_models_and_reads_back(convert, fo
     assert each["area"] == pytest.approx(np.pi * 100, rel=0.05)
 
 
+@pytest.mark.parametrize("format", ["coco", "labelme"])
+def test_a_later_conversion_still_says_which_masks_are_a_models(convert, format):
+    export({"bbox": BOX}, {"bbox": [40, 5, 15, 15], "segmentation": TRIANGLE})
+    convert(format=format)
+    Path("out").rename("outlined")
+    d2lite.convert("outlined", "out")
+    assert "Model-labelled" in written()["info"]["description"]
+    assert [each.get("mask_score") for each in written()["annotations"]] == [0.9, None]
+    assert Path("out/mask_scores.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("format", "lost"), [("labelme", "oriented boxes, left out"), ("dota", "masks, left out")]
+)
+def test_a_format_with_no_room_for_both_an_oriented_box_and_its_mask(convert, format, lost, log):
+    export({"bbox": BOX, **DIAMOND})
+    convert(format=format)
+    assert lost in log.text
+
+
 def test_the_least_certain_masks_are_listed_first_until_the_masks_are_gone(convert, log):
     export({"bbox": BOX}, {"bbox": [40, 5, 15, 15]})
     convert()

@@ -26,6 +26,10 @@ def test_large_and_small_objects_come_back_in_place_and_in_order():
     assert outliner.views_seen == 3  # the whole image, and two mosaics
 
 
+def test_in_a_long_strip_an_object_of_half_its_height_gets_a_close_up():
+    assert_outlines_discs(BrightOutliner(), (48, 4096), [[1000, 10, 1024, 34]], 0.9)
+
+
 def test_a_mask_stays_within_its_box_and_margin():
     image, box = np.full((40, 60, 3), 255, np.uint8), np.array([[10.0, 10, 30, 20]])
     for margin, expected in ((0, np.s_[10:20, 10:30]), (0.1, np.s_[9:21, 8:32]), (9, np.s_[:])):

@@ -9,7 +9,7 @@ from ...runtime.errors import UserError
 from ...runtime.files import StrPath, write_text
 from ...runtime.wording import some_of
 from ...structures import BoxMode
-from ...structures.fields import KEYPOINT_SHIFT
+from ...structures.fields import KEYPOINT_SHIFT, MASK_SCORE
 from ...utils.catalog import DatasetDict, MetadataCatalog
 from ..annotations.classes import NAMELESS
 from ..annotations.cleaner import BadValue, Faults, Report, id_key, reading, to_numbers
@@ -144,7 +144,7 @@ class CocoReader(DatasetReader):
     """Reads a COCO file, and copies `extra_keys` from each annotation. A location is its path."""
 
     def __init__(self, extra_keys: Sequence[str] = ()) -> None:
-        self._keys = (*OBJECT_KEYS, *extra_keys)
+        self._keys = (*OBJECT_KEYS, MASK_SCORE, *extra_keys)
 
     def find(self, path: Path) -> dict[str, Any]:
         if path.is_file():

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +17,7 @@ from PIL import Image
 
 from ...runtime.downloads import cache_dir
 from ...runtime.files import atomic_write
+from ...structures.fields import MASK_SCORE
 from ...structures.ignored_regions import IGNORED_REGIONS
 from ...utils.catalog import DatasetDict
 from ..annotations.classes import find_class
@@ -42,6 +44,7 @@ from .objects import (
 
 IGNORE, BACKGROUND = "__ignore__", "_background_"  # labelme's two labels that are no classes
 
+MODELS_MASK = "a model's mask, score "  # how the description of such a shape starts
 _CLASS_LIST = "labels.txt"
 _NO_AREA = ("line", "linestrip", "point", "points")
 
@@ -186,8 +189,13 @@ def _record(content: dict[str, Any], image: str, report: Report) -> DatasetDict:
             record.setdefault(IGNORED_REGIONS, []).append(fields)
             report.note(f"{IGNORE} shapes, read as regions to ignore", os.path.basename(image))
         else:
-            objects.append({"category": label, **fields})
+            objects.append({"category": label, **fields, **_mask_score(shapes[0])})
     return {**record, "annotations": objects}
+
+
+def _mask_score(shape: dict[str, Any]) -> dict[str, float]:
+    match = re.fullmatch(rf"{MODELS_MASK}(\d\.\d+)", str(shape.get("description")))
+    return {MASK_SCORE: float(match[1])} if match else {}
 
 
 def _kind(shape: dict[str, Any]) -> str:
