@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+import d2lite
 from d2lite.cli import check
 from d2lite.config.node import flatten, to_dict
 from d2lite.engine import config_from_args, default_argument_parser
@@ -18,7 +19,7 @@ from d2lite.engine.startup.recipe import take_choices_of_rank_0
 from d2lite.modeling.architectures import describe_model
 from d2lite.runtime import comm
 from tests.data.exports import coco, photos
-from tests.helpers import write_json
+from tests.helpers import refused, write_json
 
 CPU, GPU, EARLIER = "mask_rcnn_R_18_FPN_cpu", "mask_rcnn_R_50_FPN_gpu", "mask_rcnn_R_18_FPN_small"
 
@@ -291,3 +292,30 @@ def test_the_recipe_has_the_parts_that_the_keys_and_weights_are_for(options, rec
 def test_small_objects_get_the_recipes_largest_input(recipe, size, low):
     options = fitted(export([(20, 20), (30, 30)]), f"--model {recipe}").INPUT
     assert (size, low) == (options.MIN_SIZE_TEST, options.SCALE_JITTER.RANGE[0])
+
+
+@pytest.mark.parametrize("key", ["MODEL.RESNETS.DEPTH 50", "MODEL.ANCHOR_GENERATOR.SIZES [[8]]"])
+def test_a_key_that_the_named_recipe_never_reads_is_refused(key):
+    with refused("would have no effect, since fast has no such part"):
+        fitted(export([(20, 20)]), f"--model fast {key}")
+
+
+def test_validation_images_with_no_object_choose_no_best_model(capsys):
+    labels = Path(export([(20, 20)]), "val.json")
+    write_json(labels, json.loads(labels.read_text()) | {"annotations": []})
+    assert not fitted("set").TEST.SAVE_BEST
+    assert "no validation objects to score" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_share_of_0_trains_on_every_image_and_resumes_so():
+    photos("set/a.png")
+    coco("set/labels.json", ["a.png"])
+    with refused("too few images.*VAL_FRACTION 0"):
+        fitted("set")
+    options = "MODEL.WEIGHTS '' SOLVER.MAX_ITER 1 DATALOADER.NUM_WORKERS 0 INPUT.MIN_SIZE_TEST 64"
+    d2lite.train("set", model="fast", overrides=shlex.split(f"{options} DATASETS.VAL_FRACTION 0"))
+    resumed = fitted("set", "--resume")
+    assert (resumed.DATASETS.TRAIN, resumed.DATASETS.TEST) == (("set",), ())
+    with refused("trains fast, so it cannot resume as sharp"):
+        fitted("set", "--resume --model sharp")

@@ -131,7 +131,12 @@ def train_and_test_names(
 
 def name_with_none_held_out(names: Sequence[str], options: ReadOptions) -> str | None:
     """Returns the whole of some unsplit sources, for a user who names the test set apart."""
-    if only_export_in(names) or not _own_splits(names, options) <= {"train", None}:
+    return None if only_export_in(names) else name_of_unsplit(names, options)
+
+
+def name_of_unsplit(names: Sequence[str], options: ReadOptions) -> str | None:
+    """Returns the name of all the sources' images, or None if any holds some out."""
+    if not _own_splits(names, options) <= {"train", None}:
         return None
     return names[0] if len(names) == 1 else MergedSource(tuple(names)).name
 

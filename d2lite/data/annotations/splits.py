@@ -120,7 +120,10 @@ def side_of(raw: RawDataset, split: str, options: ReadOptions) -> RawDataset:
     files = [str(record.get("file_name")) for record in raw.records]
     names = _names_of(files)
     if len(set(names)) < 2:
-        raise TooFewImages(f"{raw.source} has too few images to split into train and val.")
+        raise TooFewImages(
+            f"{raw.source} has too few images to split into train and val.\n"
+            "Label more. To train on it with no score, add: DATASETS.VAL_FRACTION 0"
+        )
     if options.split_by == "name":
         is_held_out = _held_out_by_rank(names, options)
     else:

@@ -1,6 +1,7 @@
 """From a request to a config: a file's, a model's, a resumed run's, or one fitted to the data."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,12 @@ from ...checkpoint.weights import read_weights
 from ...config import CfgNode, get_cfg
 from ...config.node import flatten, mutable_copy, to_dict, with_overrides
 from ...data.annotations.configuring import load_for_config
-from ...data.annotations.opening import name_with_none_held_out, names_in, train_and_test_names
+from ...data.annotations.opening import (
+    name_of_unsplit,
+    name_with_none_held_out,
+    names_in,
+    train_and_test_names,
+)
 from ...data.annotations.reader import ReadOptions
 from ...data.annotations.store import DatasetStore, StoreHandover, with_store
 from ...model_zoo.models import use_model
@@ -147,6 +153,8 @@ def _use_data(cfg: CfgNode, request: Request, asked: CfgNode, is_resumed: bool) 
     train, test = train_and_test_names(names, options, request.eval_only)
     if train and request.overrides(cfg).get("DATASETS.TEST"):
         train = (name_with_none_held_out(names, options) or train[0],)
+    if train and (whole := _whole_if_none_is_held_out(cfg, names, options, is_resumed)):
+        train, test = (whole,), ()
     earlier = [name.removesuffix("@train") for name in cfg.DATASETS.TRAIN if "@train" in name]
     has_own_test_sets = earlier and list(cfg.DATASETS.TEST) != [f"{earlier[0]}@val"]
     cfg.DATASETS.TRAIN = train
@@ -154,6 +162,18 @@ def _use_data(cfg: CfgNode, request: Request, asked: CfgNode, is_resumed: bool) 
         cfg.DATASETS.TEST = test
     if not is_resumed and "DATALOADER.FILTER_EMPTY_ANNOTATIONS" not in request.overrides(cfg):
         cfg.DATALOADER.BACKGROUND_SHARE = cfg.DATALOADER.BACKGROUND_SHARE or _BACKGROUND_SHARE
+
+
+def _whole_if_none_is_held_out(
+    cfg: CfgNode, names: Sequence[str], options: ReadOptions, is_resumed: bool
+) -> str | None:
+    """The name of all the images of unsplit sources, if DATASETS.VAL_FRACTION is 0."""
+    if is_resumed:  # it goes on as it began
+        is_wanted = cfg.DATASETS.TRAIN and not cfg.DATASETS.TRAIN[0].endswith("@train")
+        is_wanted = is_wanted and ReadOptions.from_config(cfg).val_fraction == 0
+    else:
+        is_wanted = options.val_fraction == 0
+    return name_of_unsplit(names, options) if is_wanted else None
 
 
 # --data with no config file
@@ -164,8 +184,12 @@ def _config_for_data(
 ) -> tuple[CfgNode, Replaced]:
     asked = with_overrides(cfg, request.overrides(cfg))
     saved = newest_saved_run(asked) if request.resume else None
-    is_same_model = saved and request.model in (None, saved.recipe or request.model)
-    if is_same_model and (of_run := config_of_run(asked.OUTPUT_DIR, cfg)):
+    if saved and request.model not in (None, saved.recipe or request.model):
+        raise UserError(
+            f"the run in {asked.OUTPUT_DIR} trains {saved.recipe}, so it cannot resume as "
+            f"{request.model}.\nLeave out --model, or start a new run with another OUTPUT_DIR."
+        )
+    if saved and (of_run := config_of_run(asked.OUTPUT_DIR, cfg)):
         return _resumed_config(of_run, request, asked, saved, store)
     name, kept = choose_recipe(asked, request.overrides(cfg), request.model)
     use_model(cfg, name)

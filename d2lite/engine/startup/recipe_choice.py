@@ -28,6 +28,12 @@ _OF_STANDARD_PARTS = (
     *(f"MODEL.ROI_BOX_HEAD.{key}" for key in ("NAME", "FC_DIM")),
     *(f"MODEL.ROI_MASK_HEAD.{key}" for key in ("NAME", "CLS_", "POOLER_TYPE", "POOLER_SAMPLING")),
 )
+_LIGHT_RECIPES = (_ON_A_CPU, "fast")
+# The sections that those never read, each with the key that would put its part in.
+_NOT_IN_LIGHT_RECIPES = {
+    "MODEL.RESNETS.": "MODEL.BACKBONE.NAME",
+    "MODEL.ANCHOR_GENERATOR.": "MODEL.PROPOSAL_GENERATOR.NAME",
+}
 # A layer that only the default's backbone has, as timm and as d2lite name it.
 _OF_ITS_BACKBONE = ("blocks.2.5.dw_start.conv.weight", "backbone.bottom_up.res4.5.dw_start.weight")
 
@@ -48,6 +54,7 @@ def choose_recipe(asked: CfgNode, given: Collection[str], model: str | None = No
         model: the value of `--model`.
     """
     if model:
+        _refuse_keys_of_absent_parts(model, given)
         return Recipe(model, {})
     has_gpu = asked.MODEL.DEVICE.startswith("cuda")
     if recipe := _recipe_for_weights(asked, has_gpu):
@@ -56,6 +63,16 @@ def choose_recipe(asked: CfgNode, given: Collection[str], model: str | None = No
         return Recipe(_ON_A_GPU, {})
     needs_standard_parts = any(key.startswith(_OF_STANDARD_PARTS) for key in given)
     return Recipe(_WITH_STANDARD_PARTS if needs_standard_parts else _ON_A_CPU, {})
+
+
+def _refuse_keys_of_absent_parts(model: str, given: Collection[str]) -> None:
+    for start, replacement in _NOT_IN_LIGHT_RECIPES.items() if model in _LIGHT_RECIPES else ():
+        unread = [key for key in given if key.startswith(start)]
+        if unread and replacement not in given:
+            raise UserError(
+                f"{unread[0]} would have no effect, since {model} has no such part.\n"
+                f"Leave it out, or use: --model {_WITH_STANDARD_PARTS}"
+            )
 
 
 def _recipe_for_weights(asked: CfgNode, has_gpu: bool) -> Recipe | None:

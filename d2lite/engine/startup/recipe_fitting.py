@@ -48,6 +48,7 @@ class Choice(NamedTuple):
 @dataclass(frozen=True)
 class _Facts:
     train: Sequence[CleanDataset]
+    test: Sequence[CleanDataset]
     images: list[ImageFacts]
     epoch_length: int  # images
     most_in_an_image: int  # objects, in training or validation
@@ -80,7 +81,9 @@ def fit_recipe(
     images = [image for each in train for image in each.stats.images]
     most = max(each.stats.most_in_an_image for each in (*train, *test))
     sizes = ObjectSizes.measure(train, _SURVEYED_IMAGES)
-    facts = _Facts(train, images, images_in_epoch(cfg, train), most, sizes, recipe, given, workers)
+    facts = _Facts(
+        train, test, images, images_in_epoch(cfg, train), most, sizes, recipe, given, workers
+    )
     steps, choices = _steps(cfg, facts), []
     # Each choice is applied before the next is made, which can then read the value that won.
     for key, value, reason in (choice for step in steps for choice in step(cfg, facts)):
@@ -344,9 +347,10 @@ def _length(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
 
 
 def _scoring(cfg: CfgNode, facts: _Facts) -> Iterator[Choice]:
-    has_test_set = bool(cfg.DATASETS.TEST)
-    why_not = "there are no validation images"
-    yield Choice("TEST.SAVE_BEST", has_test_set, "" if has_test_set else why_not)
+    has_test_set = bool(facts.test)
+    has_score = any(not image.is_background for each in facts.test for image in each.stats.images)
+    why_not = f"there are no validation {'objects to score' if has_test_set else 'images'}"
+    yield Choice("TEST.SAVE_BEST", has_score, "" if has_score else why_not)
     period = cfg.TEST.EVAL_PERIOD or cfg.SOLVER.CHECKPOINT_PERIOD
     yield Choice("TEST.LOSS_PERIOD", period if has_test_set else 0)
 
