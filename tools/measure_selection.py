@@ -5,7 +5,8 @@
 
 For each seed, a first box detector learns from a few random photos. Each strategy then adds as
 many again from the rest, with their true labels, and the first model is fine-tuned on both.
-A run that has ended is not repeated.
+Both second models are scored on the validation images, and on those with the photos that neither
+strategy added. A run that has ended is not repeated.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from tabulate import tabulate
 
 import d2lite
 
+STRATEGIES = ("random", "select")
 FIRST_STEPS, SECOND_STEPS = 200, 150
 CHEAP = {
     "MODEL.MASK_ON": False,
@@ -115,17 +117,34 @@ def trial(data: Path, real: RealSet, seed: int, strategy: str, folder: Path) -> 
     return result
 
 
-def table_row(name: str, results: dict[str, list[dict[str, float]]]) -> list[str]:
-    """Each strategy's mean and seeds, and the 95% interval of the paired difference."""
-    scores = {strategy: [each["AP"] for each in own] for strategy, own in results.items()}
-    cells = [
-        f"{statistics.mean(own):.1f} ({', '.join(f'{each:.1f}' for each in own)})"
-        for own in scores.values()
+def scores_on_unseen(data: Path, real: RealSet, folder: Path) -> dict[str, float]:
+    """Returns each second model's box AP on all the images that neither was trained on."""
+    if (done := folder / "unseen.json").exists():
+        return json.loads(done.read_text())
+    labels = (json.loads((folder / f"{each}_labels/train.json").read_text()) for each in STRATEGIES)
+    seen = {image["file_name"] for each in labels for image in each["images"]}
+    (train, categories), (val, _) = (read_split(data, real, each) for each in ("train", "val"))
+    unseen = [each for each in train if each["file_name"] not in seen]
+    sources = [
+        write_split(folder / "unseen" / f"{name}_val.json", images, categories)
+        for name, images in (("given", val), ("rest", unseen))
     ]
+    models = (folder / each / "model_final.pth" for each in STRATEGIES)
+    report = d2lite.evaluate(*models, data=sources, output=folder / "comparison")
+    scores = {s: each["scores"]["bbox"]["value"] for s, each in zip(STRATEGIES, report["models"])}
+    done.write_text(json.dumps(scores))
+    return scores
+
+
+def table_row(name: str, results: dict[str, list[dict[str, float]]], key: str) -> list[str]:
+    """Each strategy's mean of `key`, and the 95% interval of the paired difference."""
+    scores = {strategy: [each[key] for each in own] for strategy, own in results.items()}
+    cells = [f"{statistics.mean(own):.1f}" for own in scores.values()]
+    wins = sum(ours > other for ours, other in zip(scores["select"], scores["random"]))
     low, high = stats.ttest_rel(scores["select"], scores["random"]).confidence_interval()
     objects = (statistics.mean(each["objects"] for each in own) for own in results.values())
     gain = f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})"
-    return [name, *cells, gain, " and ".join(f"{each:.0f}" for each in objects)]
+    return [name, key, *cells, gain, str(wins), " and ".join(f"{each:.0f}" for each in objects)]
 
 
 def main() -> None:
@@ -136,14 +155,16 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default="output/selection")
     args = parser.parse_args()
 
-    results: dict[str, Any] = {name: {"random": [], "select": []} for name in args.sets}
+    results: dict[str, Any] = {name: {each: [] for each in STRATEGIES} for name in args.sets}
     for seed in range(1, args.seeds + 1):
         for name, by_strategy in results.items():
             folder = args.output / f"{name}-{seed}"
-            for strategy, own in by_strategy.items():
-                own.append(trial(args.data, SETS[name], seed, strategy, folder))
-    headers = ["", "Random", "Select", "Gain", "Objects added"]
-    print(tabulate([table_row(*each) for each in results.items()], headers, "github"))
+            trials = {each: trial(args.data, SETS[name], seed, each, folder) for each in STRATEGIES}
+            for strategy, score in scores_on_unseen(args.data, SETS[name], folder).items():
+                by_strategy[strategy].append(trials[strategy] | {"AP on unseen": score})
+    rows = [table_row(*each, key) for each in results.items() for key in ("AP", "AP on unseen")]
+    headers = ["", "", "Random", "Select", "Gain", "Wins", "Objects added"]
+    print(tabulate(rows, headers, "github"))
 
 
 if __name__ == "__main__":
