@@ -78,7 +78,7 @@ def match_names(
 
     A class that `class_map` renames or merges, and `saved` lacks, takes its first saved member.
     """
-    members = groups_of(class_map)
+    members = {} if are_placeholders(saved) else groups_of(class_map)
 
     def source_of(name: str) -> int | None:
         found = (find_class(each, saved) for each in (name, *members.get(name, ())))

@@ -1,5 +1,6 @@
 """Writes labelled images as a dataset, with the file contents that `d2lite predict` writes."""
 
+import itertools
 import os
 import unicodedata
 from abc import ABC, abstractmethod
@@ -338,15 +339,15 @@ def unique_stems(files: Sequence[str]) -> list[str]:
 
 
 def _with_video_names(paths: list[PurePath]) -> list[PurePath]:
-    """task1/images/frame_000000.png becomes task1_frame_000000.png, if there is a task2."""
+    """task1/images/frame_000.png becomes task1_images_frame_000.png, if there is a task2."""
     frames = {path for path in paths if video_of(path.name) == ""}
-    folders = {path.parent for path in frames}
+    folders = {path.parent.parts for path in frames}
     if len(folders) < 2:
         return paths
-    shared = set.intersection(*(set(folder.parts) for folder in folders))
+    depth = next(n for n in itertools.count(1) if len({f[-n:] for f in folders}) == len(folders))
 
     def renamed(path: PurePath) -> PurePath:
-        own = (part for part in path.parent.parts if part not in shared and part.strip("./"))
-        return path.with_name("_".join([*own, path.name]))
+        names = (part for part in path.parts[-depth - 1 :] if part.strip("./"))
+        return path.with_name("_".join(names))
 
     return [renamed(path) if path in frames else path for path in paths]

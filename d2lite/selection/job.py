@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -174,8 +175,11 @@ def _score(model: Model, photos: list[Source]) -> Generator[Entry | None, None, 
     with closing(model.stream(photos, lambda photo: model.read(photo.path))) as outcomes:
         for photo, result in outcomes:
             if isinstance(result, Result) and result.image is not None:
-                looks = strategy.appearance(result.image).round(3).tolist()
-                yield {"uncertain": strategy.uncertainty_by_class(result), "appearance": looks}
+                yield {
+                    "uncertain": strategy.uncertainty_by_class(result),
+                    "appearance": strategy.appearance(result.image).round(3).tolist(),
+                    "blank": strategy.blank_shade(result.image),
+                }
             else:
                 logger.warning("Passing over %s: %s", os.path.basename(photo.path), result)
                 yield None
@@ -183,13 +187,19 @@ def _score(model: Model, photos: list[Source]) -> Generator[Entry | None, None, 
 
 def _pick(job: _Job, model: Model, journal: Journal) -> list[Pick]:
     weights = strategy.class_weights(job.labelled.objects_by_class)
-    rows, uncertainties = [], []
+    rows, uncertainties, blanks = [], [], Counter[int]()
     appearances = np.empty((len(job.photos), strategy.APPEARANCE_LENGTH), np.float32)
     for row, photo in enumerate(job.photos):
         if entry := journal.find(key_of(photo.digest)):
+            if (shade := entry.get("blank")) is not None:  # signatures tell nothing of these
+                blanks[shade] += 1
+                if blanks[shade] > 1:
+                    continue
             appearances[row], counts = entry["appearance"], entry["uncertain"]
             uncertainties.append(sum(weights.get(name, 1) * counts[name] for name in counts))
             rows.append(row)
+    if repeats := blanks.total() - len(blanks):
+        logger.info("Blank photos that repeat another are left out: %s.", f"{repeats:,}")
     if not rows:
         raise UserError(
             "there is no photo to pick: each is labelled, was trained on, is a near-duplicate of a "

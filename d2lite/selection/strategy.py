@@ -20,12 +20,12 @@ SAMPLE_SIZE = 1024  # photos that stand for a larger set, so that time and memor
 _NEGLIGIBLE_SCORE = 0.1
 _LARGEST_SIDE = 6144  # pixels. Of a larger image, such as a map, only the middle is read
 _SIDE, _OCTAVES = 128, 5
+_BLANK_SIDE, _NOISE = 384, 10  # a thumbnail that shows small objects, and a blank one's levels
 _COLOR_UNITS = (64, 16, 16)  # levels of Y, Cb and Cr that count as much as e times the contrast
 _NEIGHBOURS = 0.1  # the share of pairs of photos that count as alike
 _ALWAYS_ALIKE = 0.3  # a distance between appearances, such as that of 10 grey levels
 _LEAST_COVERAGE = 0.25  # so that uncertainty still decides once every kind of photo is covered
 _MOST_RARITY = 3
-_BLANK_TEXTURE = 0.2  # the most in any of a blank photo's textures: about one grey level of detail
 
 
 class Choice(NamedTuple):
@@ -44,10 +44,7 @@ class Choice(NamedTuple):
 
 def appearance(image: np.ndarray) -> np.ndarray:
     """Returns (19,) numbers for the colours and textures of an (H, W, 3) uint8 RGB image."""
-    top, left = (max(side - _LARGEST_SIDE, 0) // 2 for side in image.shape[:2])
-    middle = image[top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE]
-    small = Image.fromarray(middle).resize((_SIDE, _SIDE), Image.Resampling.BOX).convert("YCbCr")
-    pixels = np.asarray(small, np.float32)
+    pixels = np.asarray(_thumbnail(image, _SIDE).convert("YCbCr"), np.float32)
     colors = np.quantile(pixels, [0.1, 0.5, 0.9], axis=(0, 1)) / _COLOR_UNITS
     grey, textures = pixels[..., 0], []
     for _ in range(_OCTAVES):
@@ -57,6 +54,18 @@ def appearance(image: np.ndarray) -> np.ndarray:
         # How much detail there is at this scale, and whether it is in a few places or all over.
         textures += [detail.mean(), (detail**2).mean() / detail.mean() ** 2]
     return np.concatenate([colors.ravel(), np.log(textures) / 2])
+
+
+def blank_shade(image: np.ndarray) -> int | None:
+    """Returns a brightness from 0 to 7 for a photo with nothing in it, as under a lens cap."""
+    pixels = np.asarray(_thumbnail(image, _BLANK_SIDE))
+    return int(pixels.mean()) // 32 if np.ptp(pixels, axis=(0, 1)).max() <= _NOISE else None
+
+
+def _thumbnail(image: np.ndarray, side: int) -> Image.Image:
+    top, left = (max(each - _LARGEST_SIDE, 0) // 2 for each in image.shape[:2])
+    middle = image[top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE]
+    return Image.fromarray(middle).resize((side, side), Image.Resampling.BOX)
 
 
 def uncertainty_by_class(result: Result) -> dict[str, float]:
@@ -100,32 +109,16 @@ def best_first(
     queue = [(-worth(index), index) for index in range(len(weights))]
     heapq.heapify(queue)
     picked: list[int] = []
-    blanks = labelled[_is_blank(labelled)]
     while queue:
         _, index = heapq.heappop(queue)
         if queue and (entry := (-worth(index), index)) > queue[0]:
             heapq.heappush(queue, entry)
-        elif _repeats_a_blank(own := appearances[index], blanks):
-            continue
         elif nearest_duplicates(signatures[[index]], signatures[picked])[0] < 0:
-            known = np.concatenate([labelled, appearances[picked]])
+            own, known = appearances[index], np.concatenate([labelled, appearances[picked]])
             similar = int(coverage.is_alike(own, appearances).sum()) - 1
             yield Choice(index, similar, not coverage.is_alike(own, known).any())
             picked.append(index)
             coverage.add(own)
-            blanks = np.vstack([blanks, own]) if _is_blank(own) else blanks
-
-
-def _is_blank(appearances: np.ndarray) -> np.ndarray:
-    """Whether each of (..., D) appearances has no detail at any scale, as under a lens cap."""
-    return (appearances[..., -2 * _OCTAVES :] < _BLANK_TEXTURE).all(axis=-1)
-
-
-def _repeats_a_blank(photo: np.ndarray, blanks: np.ndarray) -> bool:
-    """Signatures tell nothing of blank photos, so those of one colour count as duplicates."""
-    colors = slice(-2 * _OCTAVES)
-    distances = _squared_distances(photo[colors], blanks[:, colors])
-    return bool(_is_blank(photo) and (distances <= _ALWAYS_ALIKE**2).any())
 
 
 class _Coverage:

@@ -205,7 +205,9 @@ def test_namesakes_get_names_of_their_own():
 
 def test_frames_that_name_no_video_keep_their_folders_apart():
     frames = [f"{task}/images/frame_{n:06}.png" for task, n in zip("aab", (0, 1, 0))]
-    assert unique_stems(frames) == ["a_frame_000000", "a_frame_000001", "b_frame_000000"]
+    wanted = ["a_images_frame_000000", "a_images_frame_000001", "b_images_frame_000000"]
+    assert unique_stems(frames) == wanted
+    assert unique_stems([f"/home/{each[0]}/{each}" for each in frames]) == wanted
     assert unique_stems(frames[:2]) == ["frame_000000", "frame_000001"]
 
 

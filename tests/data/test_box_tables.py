@@ -90,12 +90,19 @@ def test_a_reader_of_the_users_keeps_its_tables(monkeypatch):
     assert load(put("boxes.csv", f"{HEADER}\n{ROW}")).classes == ("mine",)
 
 
-@pytest.mark.parametrize(("title", "name"), [("name", "7"), ("Class ID", "7"), ("kind", "object")])
+@pytest.mark.parametrize(("title", "name"), [("Class ID", "7"), ("kind", "object")])
 def test_another_column_gives_the_class_or_is_named_as_unused(title, name, log):
     photos("set/a.jpg")
     put("set/boxes.csv", f"image,{title},xmin,ymin,xmax,ymax\na.jpg,7,20,15,60,45")
     assert objects("set") == [(name, BOX)]
     assert ("rename it: kind" in log.text) == (name == "object")
+
+
+def test_a_column_called_name_is_not_guessed_at():
+    photos("set/a.jpg")
+    put("set/boxes.csv", "image,name,xmin,ymin,xmax,ymax\na.jpg,oak_1,20,15,60,45")
+    with refused("Rename it to class, or remove it"):
+        load("set")
 
 
 def test_two_spellings_of_a_path_are_one_image():

@@ -52,6 +52,8 @@ def test_boxes_move_in_a_line_between_keyframes():
 def test_a_box_stays_after_the_last_of_its_keyframes():
     export(track(box(0), box(2, shift=4)))
     assert [each[0] for [each] in boxes()] == [20, 22, 24, 24]
+    export(track(box(0), box(2, outside=1)), track(box(1, shift=5)))
+    assert list(map(len, boxes())) == [1, 2, 1, 1]
     export(track(box(0), box(1)))  # CVAT lists every frame, and a job's tracks end with the job
     assert boxes() == [[BOX], [BOX], [], []]
 

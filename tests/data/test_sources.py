@@ -226,6 +226,10 @@ def test_roboflows_copies_take_the_split_that_the_first_source_gave_their_photo(
 
     folder("v1/train", a="cat", **copies(1, "b")), folder("v1/valid", c="cat", **copies(1, "d"))
     folder("v2/train", **copies(2, "a", "c", "d")), folder("v2/valid", **copies(2, "b", "e"))
+    assert not open_splits(["v1", "v2"])["val"].report.counts[MOVED_COPIES]  # no pixel agrees
+    for version, split in ((1, "valid"), (2, "train")):
+        [stem] = copies(version, "d")
+        scene("d").save(f"v{version}/{split}/{stem}.jpg", quality=70 + version)
     splits = open_splits(["v1", "v2", folder("v3", **copies(3, "a", "c"))])
     stems = {name: "".join(sorted(s[0] for s in labels(each))) for name, each in splits.items()}
     assert stems == {"train": "aaabb", "val": "cccdde"}

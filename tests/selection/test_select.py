@@ -155,14 +155,17 @@ def test_two_workers_pick_what_one_does(cfg, shapes):
     assert Path("one/selection.csv").read_text() == Path("two/selection.csv").read_text()
 
 
-def test_blank_frames_of_one_colour_are_one_photo(select):
+def test_blank_frames_of_one_shade_are_one_photo(select):
     random = np.random.default_rng(0)
     for number in range(3):
         save(f"photos/black{number}.png", np.zeros((480 + number, 640, 3), np.uint8))
         save(f"photos/night{number}.png", random.integers(0, 6, (480, 640, 3), np.uint8))
-    save("photos/white.png", np.full((480, 640, 3), 120, np.uint8))
+    save("photos/grey.png", np.full((480, 640, 3), 120, np.uint8))
+    sky = np.full((1080, 1920, 3), 120, np.uint8)
+    sky[500:508, 900:908] = 90
+    save("photos/drone.png", sky)
     picks = select(count=20)
-    assert len(picks) == 8 and {*"012345", "white"} <= picks.keys()
+    assert len(picks) == 9 and {*"012345", "grey", "drone"} <= picks.keys()
 
 
 @pytest.mark.parametrize(("format", "message"), [("mot", "picks photos"), ("semantic", "is for")])

@@ -10,10 +10,10 @@ from d2lite.selection.strategy import APPEARANCE_LENGTH, appearance, best_first,
 
 
 def pick(count, uncertainties, looks, labelled=(), signatures=None):
-    looks = np.array(looks, np.float32).reshape(len(uncertainties), -1) + 1  # not blank
+    looks = np.array(looks, np.float32).reshape(len(uncertainties), -1)
     if signatures is None:
         signatures = np.random.default_rng(0).integers(0, 256, (len(looks), 256), np.uint8)
-    labelled = np.array(labelled, np.float32).reshape(-1, looks.shape[1]) + 1
+    labelled = np.array(labelled, np.float32).reshape(-1, looks.shape[1])
     order = best_first(np.array(uncertainties, float), looks, signatures, labelled)
     return list(itertools.islice(order, count))
 

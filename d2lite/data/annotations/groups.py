@@ -24,7 +24,7 @@ from ..near_duplicates import (
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}")
 _FRAME = re.compile(
     r"""(?P<video>.*?)
-    (?: (?:(?<![a-z])frame|(?-i:Frame))[-_ ]?  # clip_frame000012, or CVAT's frame_000012
+    (?: (?:(?<![a-z])frame|(?-i:Frame(?=\d{3})))[-_ ]?  # clip_frame000012, or CVAT's frame_000012
         (?:\d{3,}[-_ .].*|\d+)  # a padded number may have a suffix, as in frame_0012_rgb
       | _page\d{6}  # a stack's page, from d2lite
       | [._](?:mp4|mov|avi|mkv|webm|m4v|wmv|mpg|mts)(?:[-_]|\#t=)[\d.]+  # from Roboflow and VoTT

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
@@ -14,6 +15,7 @@ from ...runtime.wording import some_of
 from ...structures.ignored_regions import UNLABELLED_CLASSES
 from ...utils.catalog import DatasetDict, MetadataCatalog
 from ...utils.logger import log_first_n
+from ..near_duplicates import SIMILARITY, signatures, similarities
 from .classes import NAMELESS, find_class
 from .cleaner import Report, id_key
 from .dataset import CleanDataset
@@ -180,7 +182,7 @@ def _sides_of(
         if is_whole and part.split in ("val", "test"):
             message = (
                 f"{part.source} is named as a {part.split} set, so it is not trained on. "
-                "If it is none, rename it."
+                "To train on it, rename it."
             )
             log_first_n(logging.INFO, message, key="message")
     sides = [next(filter(None, (said[part] for part, _ in places)), "") for places in photos]
@@ -200,16 +202,23 @@ def _sides_of(
 def _with_copies_together(
     files: list[str], sources: list[str], sides: list[str], report: Report
 ) -> list[str]:
-    """Two versions of a Roboflow set have one photo in other bytes, and maybe in other splits."""
-    first: dict[str, tuple[str, str]] = {}
-    together = []
-    for file, original, source, side in zip(files, originals_of(files), sources, sides):
-        if original and side:
-            first_source, first_side = first.setdefault(original, (source, side))
-            if first_source != source and first_side != side:
-                report.note(MOVED_COPIES, os.path.basename(file))
-                side = first_side
-        together.append(side)
+    """Two versions of a Roboflow set have one photo in other bytes, and maybe in other splits.
+
+    Unrelated sets share names too. So names count only if some pair of namesakes looks the same.
+    """
+    firsts: dict[str, int] = {}
+    namesakes = defaultdict(list)  # for each two sources, the rows of an earlier and a later file
+    for row, original in enumerate(originals_of(files)):
+        if original and sides[row] and sources[firsts.setdefault(original, row)] != sources[row]:
+            namesakes[sources[firsts[original]], sources[row]].append((firsts[original], row))
+    together = list(sides)
+    for pairs in namesakes.values():
+        disputed = [(first, row) for first, row in pairs if sides[first] != sides[row]]
+        looks = (signatures(files[row] for row in rows) for rows in zip(*pairs))
+        if disputed and similarities(*looks).max() > SIMILARITY:
+            for first, row in disputed:
+                together[row] = sides[first]
+                report.note(MOVED_COPIES, os.path.basename(files[row]))
     return together
 
 

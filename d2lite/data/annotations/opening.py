@@ -42,7 +42,7 @@ def open_dataset(
 
 
 def open_splits(data: Data, options: ReadOptions | None = None) -> dict[str, CleanDataset]:
-    """As `open_dataset`, for each of "train", "val" and any "test". They share one class list."""
+    """As `open_dataset`, for each split that `splits_of` gives. They share one class list."""
     options, names = options or ReadOptions(), names_in(data)
     splits = splits_of(names, options)
     return dict(zip(splits, _opened(MergedSource(names), splits, options)))

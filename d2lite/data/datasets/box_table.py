@@ -30,7 +30,7 @@ _OTHER_TITLES = {
     **dict(zip(("x1", "y1", "x2", "y2"), _CORNERS)),
 }
 # In order, the columns that give the class in a table with no better one.
-_STAND_INS = ("labelname", "categoryname", "name", "classid", "categoryid", "labelid")
+_STAND_INS = ("labelname", "categoryname", "classid", "categoryid", "labelid")
 _HAS_CORNERS = re.compile(r"\b(x.?min\b.*\bx.?max|x1\b.*\bx2)\b", re.IGNORECASE)
 _DELIMITERS = ",;\t"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -132,6 +132,11 @@ def _with_class_column(file: Path, titles: list[str]) -> list[str]:
     """The titles, with "class" for the column that gives it, if there is one."""
     if own := next((each for each in ("class", *_STAND_INS) if each in titles), None):
         return ["class" if title == own else title for title in titles]
+    if "name" in titles:
+        raise UserError(
+            f"{file} has a column called name, which may give each box's class, or its own name.\n"
+            "Rename it to class, or remove it."
+        )
     note_unused_fields(file, [t for t in titles if t not in ("", "width", "height", *_UNTITLED)])
     return titles
 

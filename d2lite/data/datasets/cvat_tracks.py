@@ -38,10 +38,15 @@ def frames_as_images(file: Path, root: Element, folder: Path, report: Report) ->
         for number, path in paths.items()
     }
     absent, numbers = set(), list(frames)
+    has_keyframes_only = False
     with Faults() as faults:
         for track in tracks:
             with faults.of(file, f"track {track.get('id')}"):
-                for number, shape in _visible_shapes(track, numbers, report):
+                has_keyframes_only |= _skips_frames(track, numbers)
+    with Faults() as faults:
+        for track in tracks:
+            with faults.of(file, f"track {track.get('id')}"):
+                for number, shape in _visible_shapes(track, numbers, has_keyframes_only, report):
                     if number in frames:
                         frames[number].append(shape)
                     else:
@@ -78,12 +83,11 @@ def _frames_in(file: Path, root: Element, folder: Path) -> dict[int, Path]:
 
 
 def _visible_shapes(
-    track: Element, frames: Sequence[int], report: Report
+    track: Element, frames: Sequence[int], has_keyframes_only: bool, report: Report
 ) -> Iterator[tuple[int, Element]]:
     """Each frame in which a track is in the picture, with its shape and the track's label."""
     shared = {key: track.attrib[key] for key in ("label", "group_id") if key in track.attrib}
-    shapes = sorted((each for each in track if each.tag != "attribute"), key=_frame_of)
-    has_keyframes_only = False
+    shapes = _shapes_of(track)
     for shape, following in itertools.zip_longest(shapes, shapes[1:]):
         if _is_outside(shape):
             continue
@@ -93,12 +97,24 @@ def _visible_shapes(
         if following is not None:
             for number in frames[start : bisect.bisect_left(frames, _frame_of(following))]:
                 report.note("boxes between keyframes, interpolated", f"frame {number}")
-                has_keyframes_only = True
                 yield number, _between(shape, following, number)
         elif has_keyframes_only:  # CVAT shows a track until it is marked as outside
             for number in frames[start:]:
                 report.note("boxes after a track's last keyframe, left in place", f"frame {number}")
                 yield number, shape
+
+
+def _shapes_of(track: Element) -> list[Element]:
+    return sorted((each for each in track if each.tag != "attribute"), key=_frame_of)
+
+
+def _skips_frames(track: Element, frames: Sequence[int]) -> bool:
+    """Whether a visible track has no shape for some frame between two of its own."""
+    return any(
+        bisect.bisect_right(frames, _frame_of(shape)) < bisect.bisect_left(frames, _frame_of(after))
+        for shape, after in itertools.pairwise(_shapes_of(track))
+        if not _is_outside(shape)
+    )
 
 
 def _frame_of(shape: Element) -> int:

@@ -117,7 +117,8 @@ def _inherited_maps(
         own = groups_of(options.class_map)  # in which vehicle=car takes no truck, but vehicle does
         unlisted = _missing(list(theirs), [each for members in own.values() for each in members])
         listed = {name: members for name, members in theirs.items() if name not in unlisted}
-        keys[CLASS_MAP] = to_entries(for_labels(listed, own))
+        keys[CLASS_MAP] = entries = to_entries(for_labels(listed, own))
+        _say(f"With the classes that MODEL.WEIGHTS merged, {CLASS_MAP} is {','.join(entries)}.")
     elif theirs and CLASS_MAP not in typed:
         keys[CLASS_MAP] = entries = to_entries(theirs)
         _say(f"As MODEL.WEIGHTS was trained, {CLASS_MAP} is {','.join(entries)}.")

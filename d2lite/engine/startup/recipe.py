@@ -154,7 +154,7 @@ def _use_data(cfg: CfgNode, request: Request, asked: CfgNode, is_resumed: bool) 
     if train and request.overrides(cfg).get("DATASETS.TEST"):
         train = (name_with_none_held_out(names, options) or train[0],)
     if train and (whole := _whole_if_none_is_held_out(cfg, names, options, is_resumed)):
-        train, test = (whole,), ()
+        train, test = (whole,), cfg.DATASETS.TEST if is_resumed else ()
     earlier = [name.removesuffix("@train") for name in cfg.DATASETS.TRAIN if "@train" in name]
     has_own_test_sets = earlier and list(cfg.DATASETS.TEST) != [f"{earlier[0]}@val"]
     cfg.DATASETS.TRAIN = train
