@@ -8,7 +8,8 @@ python tools/simulated_labeller.py correct SET  puts the true labels in selected
 import argparse
 from pathlib import Path
 
-from d2lite.conversion.writing import LabelmeWriter, copy_image, unique_stems, write_labelme
+from d2lite.conversion.naming import unique_stems
+from d2lite.conversion.writing import LabelmeWriter, copy_image, write_labelme
 from d2lite.data.annotations.opening import open_dataset, open_splits
 from d2lite.runtime.output_folder import OutputFolder
 

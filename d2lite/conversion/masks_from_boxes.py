@@ -28,7 +28,8 @@ from ..structures.oriented import RBOX
 from ..structures.rle import rle_counts
 from ..utils.catalog import DatasetDict
 from ..utils.logger import ensure_logger
-from .writing import has_a_models_mask, unique_stems
+from .naming import unique_stems
+from .writing import has_a_models_mask
 
 logger = logging.getLogger(__name__)
 

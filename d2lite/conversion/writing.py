@@ -1,10 +1,7 @@
 """Writes labelled images as a dataset, with the file contents that `d2lite predict` writes."""
 
-import itertools
 import os
-import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -12,7 +9,6 @@ from typing import Any
 from ..data.annotations.cleaner import HAS_DROPPED_SHAPES, Report
 from ..data.annotations.cleaner.objects import is_quadrilateral
 from ..data.annotations.dataset import IGNORED_REGIONS, UNLABELLED_CLASSES, CleanDataset
-from ..data.annotations.groups import video_of
 from ..data.datasets.coco import UNLABELLED_IDS, to_coco_object
 from ..data.datasets.dota import CLASS_LIST
 from ..data.datasets.labelme import BACKGROUND, IGNORE, MODELS_MASK
@@ -27,6 +23,7 @@ from ..runtime.paths import PathManager
 from ..structures.fields import MASK_SCORE, CocoObject
 from ..structures.oriented import rbox_of
 from ..utils.catalog import DatasetDict
+from .naming import unique_stems
 
 PROPOSALS = "proposals"  # in a record: a model's guesses, which stay background until relabelled
 
@@ -312,42 +309,3 @@ def _is_background(record: DatasetDict) -> bool:
     """Whether the labels say that there is nothing in the image."""
     has_more = record.get(HAS_DROPPED_SHAPES) or record.get(IGNORED_REGIONS)
     return record.get("annotations") == [] and not has_more
-
-
-def unique_stems(files: Sequence[str]) -> list[str]:
-    """Returns each file's name without its suffix. Namesakes get their folder's name in front.
-
-    So do frames that name no video, since only their folders tell two videos apart.
-    """
-
-    def folded(name: str) -> str:  # as macOS and Windows compare names
-        return unicodedata.normalize("NFC", name).casefold()
-
-    paths = _with_video_names([PurePath(file.replace("\\", "/")) for file in files])
-    counts = Counter(folded(path.stem) for path in paths)
-    taken, last_number, stems = set(counts), Counter[str](), []
-    for path in paths:
-        stem = path.stem
-        if counts[folded(stem)] > 1 or stem.startswith("."):  # readers pass over hidden files
-            stem = wanted = f"{path.parent.name}_{stem}".lstrip(".")
-            while folded(stem) in taken:
-                last_number[wanted] += 1
-                stem = f"{wanted}_{last_number[wanted] + 1}"
-            taken.add(folded(stem))
-        stems.append(stem)
-    return stems
-
-
-def _with_video_names(paths: list[PurePath]) -> list[PurePath]:
-    """task1/images/frame_000.png becomes task1_images_frame_000.png, if there is a task2."""
-    frames = {path for path in paths if video_of(path.name) == ""}
-    folders = {path.parent.parts for path in frames}
-    if len(folders) < 2:
-        return paths
-    depth = next(n for n in itertools.count(1) if len({f[-n:] for f in folders}) == len(folders))
-
-    def renamed(path: PurePath) -> PurePath:
-        names = (part for part in path.parts[-depth - 1 :] if part.strip("./"))
-        return path.with_name("_".join(names))
-
-    return [renamed(path) if path in frames else path for path in paths]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..conversion.writing import PROPOSALS, copy_image, unique_stems, write_labelme
+from ..conversion.naming import unique_stems
+from ..conversion.writing import PROPOSALS, copy_image, write_labelme
 from ..data.annotations.dataset import CleanDataset
 from ..runtime.output_folder import OutputFolder
 from ..runtime.wording import as_cell, count_of, some_of

@@ -124,7 +124,7 @@ class _Job:
 def _run(job: _Job) -> list[Pick]:
     """What every rank does. Rank 0 also picks, and writes the table."""
     ensure_logger()
-    options = {**job.options, "score_threshold": None, "refine_masks": False}
+    options: dict[str, Any] = {**job.options, "score_threshold": None, "refine_masks": False}
     model = load(job.model, **options)
     settings = settings_key(model, options)
     trained = model.info.trained_images.resolved().among(each.digest for each in job.photos)

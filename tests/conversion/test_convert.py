@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 
 import d2lite
 from d2lite.cli.convert import main
-from d2lite.conversion.writing import unique_stems
+from d2lite.conversion.naming import unique_stems
 from d2lite.data.annotations.opening import open_splits
 from d2lite.data.detection_utils import corners_of
 from d2lite.data.images import image_size

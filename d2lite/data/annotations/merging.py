@@ -6,20 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ...runtime.errors import UserError
-from ...runtime.output_folder import OutputFolder
 from ...runtime.wording import some_of
-from ...structures.ignored_regions import UNLABELLED_CLASSES
-from ...utils.catalog import DatasetDict, MetadataCatalog
+from ...utils.catalog import MetadataCatalog
 from ...utils.logger import log_first_n
 from ..near_duplicates import SIMILARITY, signatures, similarities
 from .classes import NAMELESS, find_class
 from .cleaner import Report, id_key
 from .dataset import CleanDataset
 from .groups import originals_of
+from .partial_labels import labelled_by_source, mark_unlabelled
 from .reader import RawDataset, ReadOptions
 from .sources import FileSource
 from .splits import SPLIT_WORDS, SPLITS, side_of, sides_beside_splits, split_called, split_named_in
@@ -128,9 +127,9 @@ def merge(
         report.add(parts[position].dataset.report)
     classes, datasets = _with_common_classes(parts)
     records = [datasets[part].records[record] for part, record in chosen]
-    labelled = _labelled_by_source([*parts, *unused], classes)
+    labelled = labelled_by_source(((p.source, p.dataset) for p in (*parts, *unused)), classes)
     sources = [parts[part].source for part, _ in chosen]
-    _mark_unlabelled(records, sources, labelled, classes, options, report)
+    mark_unlabelled(records, sources, labelled, classes, options, report)
     if len({id_key(record["image_id"]) for record in records}) < len(records):
         records = [{**record, "image_id": number} for number, record in enumerate(records, 1)]
     return replace(
@@ -239,52 +238,6 @@ def _with_common_classes(parts: Sequence[Part]) -> tuple[tuple[str, ...], list[C
                 f"Or convert it first, with: --classes NAME={dataset.classes[0]}"
             )
     return tuple(classes), [each.with_classes(classes) for each in datasets]
-
-
-def _labelled_by_source(parts: Sequence[Part], classes: Sequence[str]) -> dict[str, set[int]]:
-    """The indices in `classes` of those that each source has labelled."""
-    labelled: dict[str, set[int]] = {part.source: set() for part in parts}
-    for source, _, dataset in parts:
-        names = dataset.names_to_match(classes)
-        own = [names[index] for index in +dataset.stats.objects_by_class]
-        if _began_as_predictions(dataset):  # whoever corrected them deleted the false ones
-            own += dataset.real_classes()
-        found = (find_class(name, classes) for name in own)
-        labelled[source] |= {index for index in found if index is not None}
-    return labelled
-
-
-def _mark_unlabelled(
-    records: list[DatasetDict],
-    sources: list[str],
-    labelled: dict[str, set[int]],
-    classes: Sequence[str],
-    options: ReadOptions,
-    report: Report,
-) -> None:
-    """Adds to each record the classes of which others have objects, and its source has none."""
-    complete = {os.path.normpath(name) for name in options.fully_labelled}
-    present = {each["category_id"] for one in records for each in one.get("annotations") or ()}
-    for record, source in zip(records, sources):
-        if os.path.normpath(source.removesuffix("@val")) in complete:
-            record.pop(UNLABELLED_CLASSES, None)
-        # A source with no object at all is a set of backgrounds, which says that none is there.
-        elif labelled[source] and (unlabelled := present - labelled[source]):
-            record[UNLABELLED_CLASSES] = sorted(
-                unlabelled.union(record.get(UNLABELLED_CLASSES, ()))
-            )
-            names = some_of(repr(classes[index]) for index in sorted(unlabelled))
-            change = f"images that say nothing about {names}, which {source} never labels"
-            report.note(change, os.path.basename(str(record.get("file_name"))))
-
-
-def _began_as_predictions(dataset: CleanDataset) -> bool:
-    """Whether `d2lite predict` or `select` wrote the dataset's photos, beside a model's labels."""
-    photo = Path(dataset.stats.images[0].file_name)
-    return photo.is_file() and OutputFolder(photo.parent, "").owner_of(photo) in (
-        "predict",
-        "select",
-    )
 
 
 def _common_metadata(parts: Sequence[Part]) -> dict[str, Any]:
