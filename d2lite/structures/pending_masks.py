@@ -1,6 +1,7 @@
 """Predicted masks that are pasted into the image only when they are read."""
 
 import math
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from ..runtime.errors import UserError
 from .batch_pasting import paste_together
 from .rle import Patch, Rle, crop_to_patch, patch_to_rle, rle_to_patch
 
+_HUGE_PAGES_FROM = 2**22  # bytes. In a larger array of NumPy's, one write clears 2 MB
 _PIXELS_AT_ONCE = 2**22
 
 
@@ -129,8 +131,8 @@ def join_unpasted(parts: Sequence[UnpastedMasks]) -> UnpastedMasks:
 
 def _paste(patches: Iterable[Patch], count: int, size: tuple[int, int]) -> torch.Tensor:
     try:
-        masks = np.zeros((count, *size), dtype=bool)  # they cost nothing until they are written to
-    except MemoryError:
+        masks = _sparse_zeros((count, *size))
+    except (OSError, OverflowError):
         raise UserError(
             f"{count:,} masks of {size[1]}x{size[0]} pixels would take "
             f"{count * math.prod(size) / 1e9:,.0f} GB.\nSelect a few objects first, as in "
@@ -139,6 +141,14 @@ def _paste(patches: Iterable[Patch], count: int, size: tuple[int, int]) -> torch
     for mask, (patch, top, left) in zip(masks, patches):
         mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
     return torch.from_numpy(masks)
+
+
+def _sparse_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Bools that cost only the small pages that are written to."""
+    if math.prod(shape) < _HUGE_PAGES_FROM:
+        return np.zeros(shape, bool)
+    pages = mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, bool).reshape(shape)
 
 
 def _bilinear_weights(
