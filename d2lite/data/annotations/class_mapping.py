@@ -76,7 +76,8 @@ def unknown_class(name: str, known: Collection[str], owner: str) -> UserError:
 def _ignored_among(names: Sequence[str], options: ReadOptions) -> set[int]:
     """The indices of the classes that are ignored, under their own name or their mapped one."""
     groups = groups_of(options.class_map)
-    mapped = {index: list(groups)[group] for index, group in targets_of(groups, names).items()}
+    new_names = list(groups)
+    mapped = {index: new_names[group] for index, group in targets_of(groups, names).items()}
     return {
         index
         for index, name in (*enumerate(names), *mapped.items())

@@ -87,8 +87,9 @@ class DatasetStore:
         crowds = options.crowd_as_objects
         if isinstance(source, MergedSource):
             parts = [part for each in source.members for part in self._parts_of(each, options)]
-            several = source.members if len(source.members) > 1 else ()
-            unused = [part for each in several for part in self._rest_of(each, options)]
+            unused: list[Part] = []
+            if len(source.members) > 1:  # a lone source lacks no other's class
+                unused = [part for each in source.members for part in self._rest_of(each, options)]
             with gc_paused():
                 return merge(name, parts, source.split, options, unused)
         if not isinstance(source, FileSource):

@@ -54,7 +54,8 @@ def choose_recipe(asked: CfgNode, given: Collection[str], model: str | None = No
         model: the value of `--model`.
     """
     if model:
-        _refuse_keys_of_absent_parts(model, given)
+        if model in _LIGHT_RECIPES:
+            _refuse_keys_of_absent_parts(model, given)
         return Recipe(model, {})
     has_gpu = asked.MODEL.DEVICE.startswith("cuda")
     if recipe := _recipe_for_weights(asked, has_gpu):
@@ -66,7 +67,7 @@ def choose_recipe(asked: CfgNode, given: Collection[str], model: str | None = No
 
 
 def _refuse_keys_of_absent_parts(model: str, given: Collection[str]) -> None:
-    for start, replacement in _NOT_IN_LIGHT_RECIPES.items() if model in _LIGHT_RECIPES else ():
+    for start, replacement in _NOT_IN_LIGHT_RECIPES.items():
         unread = [key for key in given if key.startswith(start)]
         if unread and replacement not in given:
             raise UserError(
